@@ -1,0 +1,1 @@
+"""Graphs: head recognition, rewrites, the calibrated tail and precision."""

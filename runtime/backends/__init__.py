@@ -1,0 +1,46 @@
+"""The ways to run an exported model. Each backend's library is imported only when it is chosen."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.files import PathLike
+from edgecal.runtime.spec import ModelSpec
+
+BACKENDS = ("ort-cpu", "ort-cuda", "ort-tensorrt", "tensorrt")
+
+
+class Backend(Protocol):
+    name: str
+    spec: ModelSpec
+
+    def set_inputs(self, values: Mapping[str, np.ndarray]) -> None:
+        """Set inputs other than the image. Each holds until it is set again."""
+
+    def run(self, image: np.ndarray) -> Mapping[str, np.ndarray]:
+        """Every output by name. The next run may overwrite the arrays."""
+
+    def close(self) -> None: ...
+
+
+def open_backend(model: PathLike, name: str | None = None, threads: int | None = None) -> Backend:
+    """Open `model` on the named backend: by default TensorRT for an engine, else the CPU."""
+    is_engine = Path(model).suffix in (".engine", ".plan")
+    name = name or ("tensorrt" if is_engine else "ort-cpu")
+    if name not in BACKENDS:
+        raise EdgecalError(f"The backend must be one of {', '.join(BACKENDS)}; got {name!r}.")
+    if is_engine != (name == "tensorrt"):
+        raise EdgecalError(
+            f"The backend {name} cannot run {model}. 'tensorrt' takes an engine from 'edgecal build'; "
+            "the others take the ONNX file."
+        )
+    if is_engine:
+        from edgecal.runtime.backends.tensorrt import TensorRTBackend
+
+        return TensorRTBackend(model)
+    from edgecal.runtime.backends.ort import OrtBackend
+
+    return OrtBackend(model, name, threads)

@@ -1,0 +1,60 @@
+"""What a reporting call returns: figures for programs and the same as text for people."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Plain text cells. Nothing in them is markup, so class and file names are safe."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Report:
+    data: dict[str, Any]
+    """What `--json` prints."""
+    blocks: Sequence[Table | str] = field(default_factory=list)
+    """What is printed otherwise: tables and paragraphs."""
+
+
+def print_report(report: Report) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table as Grid
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    for block in report.blocks:
+        if isinstance(block, str):
+            console.print(block, soft_wrap=True)
+            continue
+        grid = Grid(box=box.SIMPLE_HEAD, show_header=any(block.columns), show_edge=False)
+        for column in block.columns:
+            grid.add_column(column, overflow="fold")
+        for row in block.rows:
+            grid.add_row(*row)
+        console.print(block.title, style="bold", soft_wrap=True)
+        console.print(grid, "")
+
+
+def with_progress(items: Iterable[Item], label: str, total: int | None, show: bool = True) -> Iterator[Item]:
+    """Yield `items` under a progress bar on standard error, if that is a terminal."""
+    import sys
+
+    if not (show and sys.stderr.isatty()):
+        yield from items
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        yield from bar.track(items, total=total, description=escape(label))

@@ -1,0 +1,1 @@
+"""On the desktop: data sets, collection, fitting, metrics and reports."""
