@@ -1,1 +1,1 @@
-"""Graphs: head recognition, rewrites, the calibrated tail and precision."""
+"""Graphs: head recognition, rewrites, the calibrated tail and precision. `sdk.export` drives them."""

@@ -106,7 +106,8 @@ class Builder:
         self.constants: list[onnx.TensorProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
-        self._names = (f"{prefix}/{number}" for number in count())
+        self.prefix = prefix
+        self._names = (f"{self.prefix}/{number}" for number in count())
         self._known: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
 
     def value(self, name: str) -> Value:

@@ -13,7 +13,7 @@ from edgecal.exporters.boxes import TINY_AREA, areas, intersections, ious
 from edgecal.exporters.builder import Builder, Value
 
 # Computed from the survivors alone, so a results file has them too.
-SURVIVOR_FEATURES = ("overlap",)
+SURVIVOR_FEATURES = ("overlap", "cover", "class_rank", "rival_overlap")
 # These need what NMS threw away.
 GRAPH_FEATURES = ("suppressed_mass", "suppressed_iou", "rival_gap")
 FEATURES = SURVIVOR_FEATURES + GRAPH_FEATURES
@@ -41,8 +41,15 @@ def survivor_features(survivors: Boxes) -> list[Value]:
     area = areas(survivors.xyxy)
     ahead = survivors.ranks < survivors.ranks.unsqueeze(1)
     same_class = survivors.classes.unsqueeze(1).op("Equal", survivors.classes)
-    shared = intersections(survivors.xyxy, survivors.xyxy) * (ahead & same_class).cast()
-    return [ious(shared, area, area).max(1)]
+    peers = (ahead & same_class).cast()
+    shared = intersections(survivors.xyxy, survivors.xyxy)
+    iou, scores = ious(shared, area, area), survivors.logits.sigmoid()
+    return [
+        (iou * peers).max(1),
+        (shared * peers * scores).max(1) / (area + TINY_AREA),
+        (peers.sum(1) + 1.0).op("Log"),
+        (iou * (ahead.cast() - peers) * scores).max(1),
+    ]
 
 
 def graph_features(survivors: Boxes, candidates: Boxes, anchor_best: Value, nms_iou: float) -> list[Value]:
@@ -50,10 +57,9 @@ def graph_features(survivors: Boxes, candidates: Boxes, anchor_best: Value, nms_
     iou = ious(intersections(survivors.xyxy, candidates.xyxy), areas(survivors.xyxy), areas(candidates.xyxy))
     behind = candidates.ranks > survivors.ranks.unsqueeze(1)
     same_class = survivors.classes.unsqueeze(1).op("Equal", candidates.classes)
-    suppressed = (behind & same_class & (iou > nms_iou)).cast()
-    scores = candidates.logits.sigmoid()
-    mass = suppressed @ scores
-    mean_iou = ((suppressed * iou) @ scores) / (mass + TINY_AREA)
+    suppressed = (behind & same_class & (iou > nms_iou)).cast() * candidates.logits.sigmoid()
+    mass = suppressed.sum(1)
+    mean_iou = (suppressed * iou).sum(1) / (mass + TINY_AREA)
     return [(mass / survivors.logits.sigmoid() + 1.0).op("Log"), mean_iou, anchor_best - survivors.logits]
 
 

@@ -21,6 +21,20 @@ class Thresholds(msgspec.Struct, frozen=True):
     """Whether the description promises a precision or recall, which adapting would void."""
 
 
+class DriftReference(msgspec.Struct, frozen=True):
+    """The mean and covariance of `runtime.statistics.TRAITS` over the calibration frames."""
+
+    traits: tuple[str, ...]
+    frames: int
+    mean: tuple[float, ...]
+    covariance: tuple[tuple[float, ...], ...]
+
+    def __post_init__(self) -> None:
+        lengths = {len(self.traits), len(self.mean), len(self.covariance), *map(len, self.covariance)}
+        if len(lengths) != 1 or self.frames <= len(self.traits) + 4:
+            raise ValueError("the drift reference needs one entry per trait, and more frames than traits")
+
+
 class Calibrator(msgspec.Struct, frozen=True, kw_only=True):
     format: str = "edgecal.calibrator"
     version: int = VERSION
@@ -33,9 +47,11 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True):
     fit: dict[str, Any] = {}
     """How the fit went, for people to read. Nothing is computed from it."""
     thresholds: dict[str, Thresholds] = {}
-    reference: dict[str, Any] | None = None
+    reference: DriftReference | None = None
     """Label-free statistics of the calibration frames, against which drift is measured."""
     tables: Tables
+    results_tables: Tables | None = None
+    """For `apply`, where `tables` use evidence that a results file does not hold."""
 
     def __post_init__(self) -> None:
         count = len(self.class_names)
@@ -77,12 +93,24 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True):
             return self
         known = {name_key(name): index for index, name in enumerate(self.class_names)}
         sources = [known.get(name_key(name), -1) for name in names]
-        surfaces = self.tables.classes
-        classes = {new: surfaces[old] for new, old in enumerate(sources) if old in surfaces}
+
+        def reordered(tables: Tables) -> Tables:
+            classes = {new: tables.classes[old] for new, old in enumerate(sources) if old in tables.classes}
+            return msgspec.structs.replace(tables, classes=classes)
+
         thresholds = {}
         for key, stored in self.thresholds.items():
             # A guarantee says nothing of an unseen class, so it takes the middle threshold.
             values = (*stored.values, sorted(stored.values)[len(stored.values) // 2])
             thresholds[key] = msgspec.structs.replace(stored, values=tuple(values[old] for old in sources))
-        tables = msgspec.structs.replace(self.tables, classes=classes)
-        return msgspec.structs.replace(self, class_names=names, tables=tables, thresholds=thresholds)
+        return msgspec.structs.replace(
+            self,
+            class_names=names,
+            tables=reordered(self.tables),
+            results_tables=self.results_tables and reordered(self.results_tables),
+            thresholds=thresholds,
+        )
+
+
+def load_calibrator(calibrator: PathLike | Calibrator) -> Calibrator:
+    return calibrator if isinstance(calibrator, Calibrator) else Calibrator.load(calibrator)

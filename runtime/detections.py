@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
 
+from edgecal.runtime.boxes import greedy_nms
 from edgecal.runtime.errors import needs_extra
 
 if TYPE_CHECKING:
@@ -33,10 +33,7 @@ class Detections:
 
     def one_label_per_box(self, iou: float = 0.7) -> "Detections":
         """Of boxes that overlap by more than `iou`, whatever their class, keep the most confident."""
-        corners_and_sizes = np.hstack([self.xyxy[:, :2], self.xyxy[:, 2:] - self.xyxy[:, :2]])
-        rank = np.arange(len(self), 0, -1, dtype=np.float32)
-        kept = cv2.dnn.NMSBoxes(corners_and_sizes.tolist(), rank.tolist(), 0, iou)
-        return self[np.sort(np.asarray(kept, np.intp).ravel())]
+        return self[greedy_nms(self.xyxy, iou)]
 
     def to_records(self) -> list[dict[str, Any]]:
         """One dictionary of plain values per detection, ready for JSON."""

@@ -1,23 +1,30 @@
 """Frames in, calibrated detections out."""
 
+import os
 import threading
-from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
+import time
+from collections.abc import Generator, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edgecal.runtime import spec as tensors
-from edgecal.runtime.backends import open_backend
-from edgecal.runtime.calibrator import Calibrator
+from edgecal.runtime.backends import Backend, open_backend
+from edgecal.runtime.calibrator import Calibrator, load_calibrator
 from edgecal.runtime.detections import Detections
+from edgecal.runtime.drift import Drift
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.files import PathLike
-from edgecal.runtime.identity import is_padding, name_key
+from edgecal.runtime.identity import as_names, class_mask
 from edgecal.runtime.images import Frame, Picture, load_picture
 from edgecal.runtime.letterbox import Letterboxed, Placement, as_float_input, letterbox
+from edgecal.runtime.monitor import Monitor
 from edgecal.runtime.observation import ALWAYS_OBSERVED_LOGIT, Observation
+from edgecal.runtime.regressor import Adaptation
 from edgecal.runtime.table_inputs import (
     NEVER,
+    RESIDUAL,
+    TEMPERATURE,
     THRESHOLDS,
     class_thresholds,
     lowest_useful_logit,
@@ -25,15 +32,33 @@ from edgecal.runtime.table_inputs import (
 )
 from edgecal.runtime.tables import Tables
 
+if TYPE_CHECKING:
+    from edgecal.runtime.sources import Source
+    from edgecal.runtime.streaming import StreamResult
+
 DEFAULT_THRESHOLD = 0.25
 Threshold = float | str | None
 
 
 class Detector:
-    """Runs an exported ONNX file or a TensorRT engine. Threads may share one; their frames take turns."""
+    """Runs an exported ONNX file or a TensorRT engine. Threads may share one; their frames take turns.
 
-    def __init__(self, model: PathLike, *, backend: str | None = None, threads: int | None = None) -> None:
-        self._backend = open_backend(model, backend, threads)
+    With `monitor`, it keeps the statistics that `drift` reports. With `adapt`, the model's regressor
+    may correct the scores when the frames have drifted; `adaptation` says whether it does, and why.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | Backend,
+        *,
+        backend: str | None = None,
+        threads: int | None = None,
+        monitor: bool = True,
+        adapt: bool = False,
+    ) -> None:
+        self._backend = (
+            open_backend(model, backend, threads) if isinstance(model, str | os.PathLike) else model
+        )
         self._lock = threading.RLock()
         self._closed = False
         self.spec = self._backend.spec
@@ -44,6 +69,11 @@ class Detector:
         self._placement: Placement | None = None
         self._selection: tuple[float | str, tuple[str, ...] | None] | None = None
         self._inputs: dict[str, np.ndarray] = {}
+        self.graph_seconds = 0.0
+        """How long the last frame spent in the backend."""
+        if adapt:
+            self._require_tables("adapt")
+        self._monitor = Monitor(self.spec, adapt) if (monitor or adapt) and not self.spec.frozen else None
         if not self.spec.frozen:
             self._set_tables(self.calibrator)
             if self.spec.target == "tensorrt":
@@ -66,55 +96,65 @@ class Detector:
         ready = self.prepare(frame)
         if threshold is None:
             threshold = DEFAULT_THRESHOLD if self.spec.threshold is None else self.spec.threshold
-        wanted = None if classes is None else (classes,) if isinstance(classes, str) else tuple(classes)
+        wanted = as_names(classes)
         with self._lock:
             self._select(threshold, wanted)
-            outputs = self.run_graph(ready)
+            start = time.perf_counter()
+            outputs = self._run(ready)
+            self.graph_seconds = time.perf_counter() - start
             rows = outputs[tensors.DETECTIONS][0, : outputs[tensors.COUNT][0]].copy()
             if self.spec.frozen:
                 rows = rows[rows[:, 4] >= self._inputs[THRESHOLDS][rows[:, 5].astype(np.intp)]]
+            if self._monitor and self._monitor.see(ready, outputs):
+                self._set_inputs(self._adapted_inputs())
         class_id = rows[:, 5].astype(np.int64)
         boxes = ready.placement.to_frame(rows[:, :4])
         found = Detections(boxes, rows[:, 4], rows[:, 6], class_id, self._names[class_id])
         return found.one_label_per_box(self.spec.identity.budget.nms_iou) if one_label else found
 
+    def stream(
+        self,
+        source: "PathLike | int | Iterable[Frame] | Source",
+        threshold: Threshold = None,
+        *,
+        classes: Iterable[str] | None = None,
+        one_label: bool = False,
+    ) -> "Generator[StreamResult, None, None]":
+        """Detect in each frame of a folder, video, camera, URL or iterable, decoding the next meanwhile."""
+        from edgecal.runtime.streaming import stream
+
+        return stream(source, self.prepare, self, threshold, classes, one_label)
+
+    def drift(self) -> Drift:
+        """Whether the recent distinct frames still look like the calibration data."""
+        with self._lock:
+            return (
+                self._monitor.drift() if self._monitor else Drift(False, "this detector does not monitor", 0)
+            )
+
     @property
-    def decode_size(self) -> int:
-        """The long side down to which a large JPEG may be decoded without a visible loss."""
-        return max(self.spec.identity.input_size) * 3 // 2
+    def adaptation(self) -> Adaptation:
+        return self._monitor.adaptation if self._monitor else Adaptation(False, "adapting was not asked for")
 
     def prepare(self, frame: Frame | Picture | Letterboxed) -> Letterboxed:
         """Decode and letterbox. This takes no lock, so another thread can do it ahead of the call."""
         if isinstance(frame, Letterboxed):
             return frame
-        picture = frame if isinstance(frame, Picture) else load_picture(frame, self.decode_size)
+        picture = frame if isinstance(frame, Picture) else load_picture(frame, self.spec.identity.decode_size)
         return letterbox(picture.pixels, self.spec.identity, picture.size)
 
     def observe(self, frame: Frame | Picture | Letterboxed) -> Observation:
         """Every NMS survivor with its raw score and features, as `collect` stores them."""
-        self._refuse_frozen("give raw detections")
+        self._require_tables("give raw detections")
         ready = self.prepare(frame)
         with self._lock:
             self._select(0.0, None)
-            return Observation.from_outputs(self.run_graph(ready), ready.placement, self.spec.context)
+            return Observation.from_outputs(self._run(ready), ready, self.spec.context)
 
     def load_calibrator(self, calibrator: PathLike | Calibrator) -> None:
         """Swap the tables between frames. If the new ones are refused, the old ones keep working."""
-        self._refuse_frozen("load another calibrator")
-        loaded = calibrator if isinstance(calibrator, Calibrator) else Calibrator.load(calibrator)
-        self._set_tables(loaded.bound_to(self.spec.identity))
-
-    def run_graph(self, ready: Letterboxed) -> Mapping[str, np.ndarray]:
-        """The graph's outputs under the last call's threshold. The next run may overwrite them."""
-        with self._lock:
-            self._refuse_closed()
-            if self.spec.frozen:
-                return self._run_frozen(ready)
-            if ready.placement != self._placement:
-                self._backend.set_inputs({tensors.CONTENT: ready.placement.content})
-                self._placement = ready.placement
-            outputs = self._backend.run(ready.image)
-            return outputs if _settled(outputs) else self._settle(ready, outputs)
+        self._require_tables("load another calibrator")
+        self._set_tables(load_calibrator(calibrator).bound_to(self.spec.identity))
 
     def close(self) -> None:
         with self._lock:
@@ -134,6 +174,16 @@ class Detector:
         with self._lock:
             self._set_inputs(inputs)
             self.calibrator = calibrator
+            if self._monitor:
+                self._monitor.follow(calibrator)
+                self._set_inputs(self._adapted_inputs())
+
+    def _adapted_inputs(self) -> dict[str, np.ndarray]:
+        own = self.calibrator.tables.temperature if self.calibrator else 1.0
+        return {
+            TEMPERATURE: np.array([self.adaptation.temperature or own], np.float32),
+            RESIDUAL: np.array([self.adaptation.slope, self.adaptation.offset], np.float32),
+        }
 
     def _set_inputs(self, inputs: dict[str, np.ndarray]) -> None:
         self._refuse_closed()
@@ -153,25 +203,25 @@ class Detector:
                     f"This model was frozen at threshold {self.spec.threshold} and cannot go down to "
                     f"{threshold}. Export it again with that threshold."
                 )
-        if classes is not None:
-            thresholds[~self._class_mask(classes)] = NEVER
+        thresholds[~class_mask(self.class_names, classes)] = NEVER
         self._inputs[THRESHOLDS] = thresholds
         if not self.spec.frozen:
             inputs = {THRESHOLDS: thresholds}
-            if self.spec.target == "cpu":
+            if self.spec.target != "tensorrt":
                 cutoff = min(lowest_useful_logit(self._inputs), ALWAYS_OBSERVED_LOGIT)
                 inputs[tensors.CUTOFF] = np.array([max(cutoff, tensors.EMPTY)], np.float32)
             self._set_inputs(inputs)
         self._selection = (threshold, classes)
 
-    def _class_mask(self, classes: tuple[str, ...]) -> np.ndarray:
-        keys = [name_key(name) for name in self.class_names]
-        for name in classes:
-            if is_padding(str(name)) or name_key(str(name)) not in keys:
-                close = get_close_matches(str(name), self.class_names)
-                hint = f"Did you mean {close[0]!r}?" if close else "'edgecal inspect' lists its classes."
-                raise EdgecalError(f"The model has no class {name!r}. {hint}")
-        return np.isin(keys, [name_key(name) for name in classes])
+    def _run(self, ready: Letterboxed) -> Mapping[str, np.ndarray]:
+        self._refuse_closed()
+        if self.spec.frozen:
+            return self._run_frozen(ready)
+        if ready.placement != self._placement:
+            self._backend.set_inputs({tensors.CONTENT: ready.placement.content})
+            self._placement = ready.placement
+        outputs = self._backend.run(ready.image)
+        return outputs if _settled(outputs) else self._settle(ready, outputs)
 
     def _settle(self, ready: Letterboxed, outputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """Run the frame again, with NMS going on from where it stopped, until it has settled."""
@@ -211,9 +261,11 @@ class Detector:
             )
         return outputs
 
-    def _refuse_frozen(self, job: str) -> None:
+    def _require_tables(self, job: str) -> None:
         if self.spec.frozen:
             raise EdgecalError(f"A frozen model cannot {job}. Export it without --frozen.")
+        if not self.spec.calibrates:
+            raise EdgecalError(f"This model cannot {job}. Export it without --no-calibration.")
 
     def _refuse_closed(self) -> None:
         if self._closed:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
 
@@ -28,9 +29,23 @@ def read_text(path: PathLike, kind: str) -> str:
         raise EdgecalError(f"The {kind} {path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
+def read_arrays(path: PathLike, kind: str) -> dict[str, np.ndarray]:
+    import zipfile
+    import zlib
+
+    try:
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+            return dict(file)
+    except OSError as error:
+        raise EdgecalError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise EdgecalError(f"The {kind} {path} is cut short or is not an NPZ file: {error}.") from error
+
+
 def decode_json(text: str | bytes, schema: type[Schema], what: str) -> Schema:
     try:
-        return msgspec.json.decode(text, type=schema)
+        # Not strict, since labelling tools write 1 for true and "12" for 12.
+        return msgspec.json.decode(text, type=schema, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         raise EdgecalError(f"{what} is not valid: {error}.") from error
 

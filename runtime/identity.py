@@ -1,8 +1,10 @@
 """What makes two detectors give the same raw scores, and so share a calibrator."""
 
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
 
@@ -51,6 +53,11 @@ class Identity(msgspec.Struct, frozen=True):
     int8_ranges: str | None = None
     """SHA-256 of the quantisation ranges. FP32 and FP16 have none, so they share calibrators."""
 
+    @property
+    def decode_size(self) -> int:
+        """The long side down to which a large JPEG may be decoded without a visible loss."""
+        return max(self.input_size) * 3 // 2
+
     def differences(self, other: "Identity") -> list[str]:
         """Name each field in which `other` differs from this identity, with both values."""
         found = []
@@ -70,6 +77,26 @@ def is_padding(prompt: str) -> bool:
 def name_key(name: str) -> str:
     """Class names match regardless of case, spacing and underscores."""
     return "".join(name.casefold().replace("_", " ").split())
+
+
+def as_names(classes: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if classes is None else (classes,) if isinstance(classes, str) else tuple(map(str, classes))
+
+
+def class_mask(vocabulary: Sequence[str], classes: Iterable[str] | None) -> np.ndarray:
+    """Which of `vocabulary` a class filter keeps; None keeps all."""
+    wanted = as_names(classes)
+    if wanted is None:
+        return np.ones(len(vocabulary), bool)
+    keys = [name_key(name) for name in vocabulary]
+    for name in wanted:
+        if is_padding(name) or name_key(name) not in keys:
+            from difflib import get_close_matches
+
+            close = get_close_matches(name, vocabulary)
+            hint = f"Did you mean {close[0]!r}?" if close else "'edgecal inspect' lists its classes."
+            raise EdgecalError(f"The model has no class {name!r}. {hint}")
+    return np.isin(keys, [name_key(name) for name in wanted])
 
 
 def vocabulary_difference(expected: tuple[str, ...], got: tuple[str, ...]) -> str:

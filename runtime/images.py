@@ -41,14 +41,23 @@ class Picture:
     """The upright image's own width and height."""
 
 
-def image_size(path: PathLike) -> tuple[int, int]:
-    """Width and height after EXIF rotation, from the header alone."""
-    return _header(Path(path), str(path), MAX_PIXELS)[0]
+@dataclass(frozen=True)
+class Header:
+    size: tuple[int, int]
+    """Width and height after EXIF rotation."""
+    orientation: int
+    """EXIF's: 1 is upright, and from 5 on the stored pixels have width and height swapped."""
+    is_jpeg: bool
+
+
+def read_header(path: PathLike) -> Header:
+    return _header(Path(path), str(path), MAX_PIXELS)
 
 
 def decode_image(data: bytes, name: str, enough: int | None = None, max_pixels: int = MAX_PIXELS) -> Picture:
     """Decode a file's bytes. A JPEG is decoded smaller while its long side stays at least `enough`."""
-    size, is_jpeg = _header(io.BytesIO(data), name, max_pixels)
+    header = _header(io.BytesIO(data), name, max_pixels)
+    size, is_jpeg = header.size, header.is_jpeg
     fitting = (flag for factor, flag in _REDUCTIONS if is_jpeg and enough and max(size) >= factor * enough)
     flag = next(fitting, cv2.IMREAD_COLOR)
     try:
@@ -67,7 +76,7 @@ def load_picture(frame: Frame, enough: int | None = None) -> Picture:
     return Picture(pixels, (pixels.shape[1], pixels.shape[0]))
 
 
-def _header(file: Path | io.BytesIO, name: str, max_pixels: int) -> tuple[tuple[int, int], bool]:
+def _header(file: Path | io.BytesIO, name: str, max_pixels: int) -> Header:
     from PIL import Image, UnidentifiedImageError
 
     too_large = ImageTooLarge(f"The image {name} has more than {max_pixels:,} pixels. Shrink it.")
@@ -79,8 +88,9 @@ def _header(file: Path | io.BytesIO, name: str, max_pixels: int) -> tuple[tuple[
                 if width * height > max_pixels:
                     raise too_large
                 # The base class reads only the header; PNG's own method would decode the pixels.
-                turned = Image.Image.getexif(image).get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
-                return ((height, width) if turned else (width, height)), image.format in ("JPEG", "MPO")
+                orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1)
+                size = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+                return Header(size, orientation, image.format in ("JPEG", "MPO"))
     except Image.DecompressionBombError as error:
         raise too_large from error
     except (UnidentifiedImageError, ValueError, SyntaxError) as error:

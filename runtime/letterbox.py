@@ -47,6 +47,11 @@ class Letterboxed:
     """uint8 (1, height, width, 3), BGR."""
     placement: Placement
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The frame's own width and height."""
+        return self.placement.frame_width, self.placement.frame_height
+
 
 def letterbox(
     pixels: np.ndarray, identity: Identity, frame_size: tuple[int, int] | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgecal.runtime.letterbox import Placement
+from edgecal.runtime.letterbox import Letterboxed
 from edgecal.runtime.run import Survivors
 from edgecal.runtime.spec import EMPTY, LOGITS, SURVIVORS
 
@@ -19,21 +19,20 @@ class Observation:
     """In the frame's pixels, with `image` all zero."""
     logits: np.ndarray
     """The candidates' raw logits before NMS, highest first: those above the floor, up to the budget."""
-    frame_size: tuple[int, int]
-    """Width and height."""
+    frame: Letterboxed
 
     @classmethod
     def from_outputs(
-        cls, outputs: Mapping[str, np.ndarray], placement: Placement, context: Sequence[str]
+        cls, outputs: Mapping[str, np.ndarray], frame: Letterboxed, context: Sequence[str]
     ) -> "Observation":
         rows, logits = outputs[SURVIVORS][0], outputs[LOGITS][0]
         rows = rows[rows[:, 5] > EMPTY]
         survivors = Survivors(
             image=np.zeros(len(rows), np.int32),
             class_id=rows[:, 4].astype(np.int32),
-            xyxy=placement.to_frame(rows[:, :4]),
+            xyxy=frame.placement.to_frame(rows[:, :4]),
             logit=rows[:, 5],
             size=rows[:, 6],
             context=dict(zip(context, rows[:, 7:].T, strict=True)),
         )
-        return cls(survivors, logits[logits > EMPTY], (placement.frame_width, placement.frame_height))
+        return cls(survivors, logits[logits > EMPTY], frame)

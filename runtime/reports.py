@@ -1,5 +1,7 @@
 """What a reporting call returns: figures for programs and the same as text for people."""
 
+import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -24,7 +26,10 @@ class Report:
     """What is printed otherwise: tables and paragraphs."""
 
 
-def print_report(report: Report) -> None:
+def print_report(report: Report, as_json: bool = False) -> None:
+    if as_json:
+        print(json.dumps(report.data, indent=1))
+        return
     from rich import box
     from rich.console import Console
     from rich.table import Table as Grid
@@ -47,8 +52,6 @@ def print_report(report: Report) -> None:
 
 def with_progress(items: Iterable[Item], label: str, total: int | None, show: bool = True) -> Iterator[Item]:
     """Yield `items` under a progress bar on standard error, if that is a terminal."""
-    import sys
-
     if not (show and sys.stderr.isatty()):
         yield from items
         return

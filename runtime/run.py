@@ -1,7 +1,5 @@
 """The run file: a detector's raw detections on a set of images, with any labels."""
 
-import zipfile
-import zlib
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,7 +7,7 @@ import msgspec
 import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike, atomic_path, decode_versioned
+from edgecal.runtime.files import PathLike, atomic_path, decode_versioned, read_arrays
 from edgecal.runtime.identity import Identity
 
 VERSION = 1
@@ -88,6 +86,8 @@ class Run:
     """float32: every image's candidate logits before NMS, end to end. None from a results file."""
     logit_counts: np.ndarray | None = None
     """int32 per image: how many of `logits` are its own."""
+    appearance: np.ndarray | None = None
+    """float32 (images, 4): brightness, contrast, sharpness and grain. None from a results file."""
 
     def save(self, path: PathLike) -> None:
         arrays: dict[str, Any] = {"info": np.frombuffer(msgspec.json.encode(self.info), np.uint8)}
@@ -102,11 +102,8 @@ class Run:
     @classmethod
     def load(cls, path: PathLike) -> "Run":
         try:
-            with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
-                return cls._from_arrays(dict(file), f"The run {path}")
-        except OSError as error:
-            raise EdgecalError(f"Cannot read the run {path}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            return cls._from_arrays(read_arrays(path, "run"), f"The run {path}")
+        except (KeyError, TypeError) as error:
             raise EdgecalError(
                 f"{path} is not a whole edgecal run ({error}). Make one with 'edgecal collect'."
             ) from error

@@ -1,23 +1,28 @@
 """How an exported model describes itself, and the tensors that it takes and gives."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 
 from edgecal.runtime.calibrator import Calibrator
+from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.files import decode_versioned
 from edgecal.runtime.identity import Identity
 
 VERSION = 1
 METADATA_KEY = "edgecal"
+# How the names of the nodes after the body begin, and of those among them that calibrate.
+TAIL_NODES = "edgecal/tail"
+CALIBRATION_NODES = "edgecal/tail/calibration"
 
-Target = Literal["cpu", "tensorrt"]
+Target = Literal["cpu", "tensorrt", "openvino"]
 Precision = Literal["fp32", "fp16", "int8"]
 
 # Inputs. `runtime.table_inputs` names the calibrator's. A frozen model has only the image.
 IMAGE = "image"  # uint8 (batch, height, width, 3), BGR, letterboxed
 CONTENT = "content"  # float32 (4,): the frame's rectangle in the letterbox, as x1, y1, x2, y2
-CUTOFF = "cutoff"  # float32 (1,), cpu target: raw logits below it skip NMS and calibration
+CUTOFF = "cutoff"  # float32 (1,), CPU targets: raw logits below it skip NMS and calibration
 NMS_START = "nms_start"  # float32 (1, candidates), tensorrt target: ones, or the last NMS_STATE
 
 # Outputs, all with the batch first. Boxes are in the letterbox's pixels.
@@ -43,6 +48,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """The source's layout, and whether its head was folded."""
     context: tuple[str, ...]
     """The context features, in the order of SURVIVORS' last columns."""
+    calibrates: bool = True
+    """False for a timing baseline, which has no calibration nodes and gives raw scores."""
     frozen: bool = False
     frame_size: tuple[int, int] | None = None
     """Height and width of the frames that a frozen model was made for; None for the whole input."""
@@ -54,6 +61,19 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     calibrator: Calibrator | None = None
     regressor: bytes | None = None
     """An ONNX file that predicts the temperature without labels."""
+    tail: bytes | None = None
+    """For the openvino target, a copy of the tail as an ONNX file, since ONNX Runtime runs it faster."""
+
+    def refuse_changes(self, options: Mapping[str, object], what: str) -> None:
+        """Export options may repeat what this model has, but it is never rebuilt or requantised."""
+        fixed = msgspec.structs.asdict(self.identity.budget)
+        fixed |= {"target": self.target, "precision": self.precision, "input_size": self.identity.input_size}
+        for name, value in options.items():
+            if fixed.get(name) != value:
+                raise EdgecalError(
+                    f"{what} is exported already, so its {name.replace('_', ' ')} cannot become {value}. "
+                    "Start from the source model."
+                )
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

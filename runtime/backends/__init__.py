@@ -10,7 +10,8 @@ from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.files import PathLike
 from edgecal.runtime.spec import ModelSpec
 
-BACKENDS = ("ort-cpu", "ort-cuda", "ort-tensorrt", "tensorrt")
+BACKENDS = ("ort-cpu", "ort-cuda", "ort-tensorrt", "openvino", "tensorrt")
+ENGINE_SUFFIXES = (".engine", ".plan")
 
 
 class Backend(Protocol):
@@ -27,12 +28,11 @@ class Backend(Protocol):
 
 
 def open_backend(model: PathLike, name: str | None = None, threads: int | None = None) -> Backend:
-    """Open `model` on the named backend: by default TensorRT for an engine, else the CPU."""
-    is_engine = Path(model).suffix in (".engine", ".plan")
-    name = name or ("tensorrt" if is_engine else "ort-cpu")
-    if name not in BACKENDS:
+    """Open `model` on the named backend: by default TensorRT for an engine, else its target's CPU backend."""
+    is_engine = Path(model).suffix in ENGINE_SUFFIXES
+    if name not in (None, *BACKENDS):
         raise EdgecalError(f"The backend must be one of {', '.join(BACKENDS)}; got {name!r}.")
-    if is_engine != (name == "tensorrt"):
+    if name and is_engine != (name == "tensorrt"):
         raise EdgecalError(
             f"The backend {name} cannot run {model}. 'tensorrt' takes an engine from 'edgecal build'; "
             "the others take the ONNX file."
@@ -43,4 +43,10 @@ def open_backend(model: PathLike, name: str | None = None, threads: int | None =
         return TensorRTBackend(model)
     from edgecal.runtime.backends.ort import OrtBackend
 
-    return OrtBackend(model, name, threads)
+    backend = OrtBackend(model, name if name and name != "openvino" else "ort-cpu", threads)
+    if (name or backend.spec.target) != "openvino":
+        return backend
+    from edgecal.runtime.backends.openvino import OpenVinoBackend
+
+    backend.close()
+    return OpenVinoBackend(model, backend.spec, threads)

@@ -22,7 +22,11 @@ class NotExported(EdgecalError):
 
 
 def open_session(
-    model: PathLike | bytes, backend: str = "ort-cpu", threads: int | None = None, optimise: bool = True
+    model: PathLike | bytes,
+    backend: str = "ort-cpu",
+    threads: int | None = None,
+    optimise: bool = True,
+    profile: Path | None = None,
 ) -> onnxruntime.InferenceSession:
     providers = _PROVIDERS[backend]
     if providers[0] not in onnxruntime.get_available_providers():
@@ -37,6 +41,8 @@ def open_session(
     options.intra_op_num_threads = threads or 0
     # Idle workers would otherwise spin between frames, on cores that decoding needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
@@ -64,9 +70,11 @@ def read_spec(model: PathLike) -> ModelSpec:
 
 
 class OrtBackend:
-    def __init__(self, model: PathLike, name: str = "ort-cpu", threads: int | None = None) -> None:
+    def __init__(
+        self, model: PathLike, name: str = "ort-cpu", threads: int | None = None, profile: Path | None = None
+    ) -> None:
         self.name = name
-        self._session = open_session(model, name, threads)
+        self._session = open_session(model, name, threads, profile=profile)
         self.spec = session_spec(self._session, model)
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._inputs: dict[str, np.ndarray] = {}
@@ -79,4 +87,5 @@ class OrtBackend:
         return dict(zip(self._outputs, values, strict=True))
 
     def close(self) -> None:
+        self._session.end_profiling()
         self._session = None

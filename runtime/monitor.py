@@ -1,0 +1,67 @@
+"""What a detector learns from its own frames: drift, and with a regressor, a correction."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from edgecal.runtime.calibrator import Calibrator
+from edgecal.runtime.drift import Drift, Window, measure_drift
+from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.letterbox import Letterboxed
+from edgecal.runtime.observation import Observation
+from edgecal.runtime.regressor import Adaptation, Regressor
+from edgecal.runtime.spec import ModelSpec
+from edgecal.runtime.statistics import frame_traits, look_at
+
+_FRAMES_PER_DECISION = 10
+VOID = "Stored thresholds no longer carry their guarantee"
+
+
+class Monitor:
+    def __init__(self, spec: ModelSpec, adapt: bool) -> None:
+        if adapt and spec.regressor is None:
+            raise EdgecalError("Adapting needs a regressor in the model. Export it with --regressor.")
+        self._spec, self._window = spec, Window()
+        self._regressor = Regressor(spec.regressor) if adapt and spec.regressor else None
+        self.follow(spec.calibrator)
+
+    def follow(self, calibrator: Calibrator | None) -> None:
+        """Measure against this calibrator from now on."""
+        self._calibrator = calibrator
+        self._objection = self._regressor and self._regressor.objection(self._spec.identity, calibrator)
+        self.adaptation = self._decide()
+
+    def see(self, frame: Letterboxed, outputs: Mapping[str, np.ndarray]) -> bool:
+        """Take in one frame. True if `adaptation` has just changed."""
+        appearance, thumbnail = look_at(frame)
+        if not self._window.is_new(thumbnail):
+            return False
+        seen = Observation.from_outputs(outputs, frame, self._spec.context)
+        traits = frame_traits(seen.logits, seen.survivors, slice(0, len(seen.survivors)), appearance)
+        self._window.add(seen.logits, traits, thumbnail)
+        if self._regressor is None or self._window.added % _FRAMES_PER_DECISION:
+            return False
+        before, self.adaptation = self.adaptation, self._decide()
+        return self.adaptation != before
+
+    def drift(self) -> Drift:
+        return measure_drift(self._window.summary(), self._calibrator.reference if self._calibrator else None)
+
+    def _decide(self) -> Adaptation:
+        if self._regressor is None:
+            return Adaptation(False, "adapting was not asked for")
+        if self._objection:
+            return Adaptation(False, f"the regressor is switched off: {self._objection}")
+        summary, calibrator = self._window.summary(), self._calibrator
+        correct = calibrator.target if calibrator else "0.5"
+        decision = self._regressor.info.decide(
+            summary, self.drift(), self._regressor.predict(summary), correct
+        )
+        if (
+            decision.active
+            and calibrator
+            and any(stored.guaranteed for stored in calibrator.thresholds.values())
+        ):
+            return replace(decision, reason=f"{decision.reason}. {VOID}")
+        return decision

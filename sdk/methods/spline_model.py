@@ -1,0 +1,136 @@
+"""The default method's model: its terms, their penalties, and its tables.
+
+logit = scaled logit + surface(scaled logit, log size) + one curve per context feature
+        + the class's own offset, score slope and size slope
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from edgecal.runtime.tables import LOGIT_LIMIT, MAX_SIZES, SMALLEST_SIZE, Curve, Surface, Tables
+from edgecal.sdk.methods.logistic import Problem, Weights
+from edgecal.sdk.methods.samples import Samples
+
+_SCORE_KNOTS, _CONTEXT_KNOTS = 8, 7
+_LEAST_SLOPE = 0.05
+_SWITCHED_OFF = 1e7
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """Penalty strengths, and the context features in use."""
+
+    features: tuple[str, ...]
+    surface: float = 10.0
+    context: float = 10.0
+    class_offset: float = 10.0
+    class_slope: float = 30.0
+    class_size: float = 30.0
+
+
+class SplineModel:
+    def __init__(self, samples: Samples, weight: np.ndarray, temperature: float) -> None:
+        self.temperature, self.seen = temperature, np.unique(samples.class_id)
+        scaled, log_size = samples.logit / temperature, np.log(np.maximum(samples.size, SMALLEST_SIZE))
+        # Knots follow the detections that matter: the likely ones, not the mass of near-zero scores.
+        interest = weight * (samples.score + 0.01)
+        self.score_knots = _knots(scaled, interest, _SCORE_KNOTS, evenness=0.5)
+        self.size_knots = _knots(log_size, interest, MAX_SIZES, evenness=0.5)
+        self.context_knots = {
+            name: _knots(x, interest, _CONTEXT_KNOTS, 0.3) for name, x in samples.context.items()
+        }
+        self.centre = np.average(np.column_stack([scaled, log_size]), axis=0, weights=interest)
+
+        surface = (
+            _hats(scaled, self.score_knots, extend=True)[:, None]
+            * _hats(log_size, self.size_knots)[:, :, None]
+        )
+        curves = [_hats(samples.context[name], knots) for name, knots in self.context_knots.items()]
+        shared = np.hstack([surface.reshape(len(scaled), -1), *curves])
+        own = self._own_terms(scaled, np.clip(log_size, *self.size_knots[[0, -1]])).astype(np.float32)
+        self.problem = Problem(
+            shared, own, samples.class_id, scaled, samples.outcome, weight, samples.classes
+        )
+
+    def penalty(self, smoothing: Smoothing) -> Weights:
+        """Bends cost most, so little data gives Platt's straight line with a mild trend in size."""
+        scores, sizes = len(self.score_knots), len(self.size_knots)
+        surface = (
+            np.kron(np.eye(sizes), _bends(self.score_knots)) / sizes
+            + np.kron(_bends(self.size_knots) + 0.1 * _steps(sizes), np.eye(scores)) / scores
+            + np.kron(_steps(sizes), _steps(scores))
+        )
+        blocks = [smoothing.surface * surface + 0.01 * np.eye(len(surface))]
+        for name, knots in self.context_knots.items():
+            curve = smoothing.context * (_bends(knots) + 0.3 * _steps(len(knots))) + 0.3 * np.eye(len(knots))
+            blocks.append(curve if name in smoothing.features else _SWITCHED_OFF * np.eye(len(knots)))
+        own = [smoothing.class_offset, smoothing.class_slope, smoothing.class_size]
+        return Weights(block_diag(*blocks), np.array(own))
+
+    def tables(self, weights: Weights, features: tuple[str, ...]) -> Tables:
+        lengths = [len(self.size_knots) * len(self.score_knots), *map(len, self.context_knots.values())]
+        surface, *curves = np.split(weights.shared, np.cumsum(lengths)[:-1])
+        shared = self.score_knots + surface.reshape(len(self.size_knots), -1)
+        own_terms = self._own_terms(*np.meshgrid(self.score_knots, self.size_knots))
+        context = {
+            name: Curve(tuple(knots.tolist()), tuple(values.round(4).tolist()))
+            for (name, knots), values in zip(self.context_knots.items(), curves, strict=True)
+            if name in features
+        }
+        classes = {
+            index: self._surface(shared + own_terms @ weights.own[index]) for index in self.seen.tolist()
+        }
+        return Tables(self.temperature, shared=self._surface(shared), classes=classes, context=context)
+
+    def _own_terms(self, scaled: np.ndarray, log_size: np.ndarray) -> np.ndarray:
+        return np.stack([np.ones_like(scaled), scaled - self.centre[0], log_size - self.centre[1]], axis=-1)
+
+    def _surface(self, values: np.ndarray) -> Surface:
+        """From (sizes, score knots): made to rise with the score, and carried on straight at both ends."""
+        knots = self.score_knots
+        excess = values - _LEAST_SLOPE * knots
+        # The mean of the nearest rising curves above and below leaves a rising curve as it is.
+        above, below = np.maximum.accumulate(excess, axis=1), np.minimum.accumulate(excess[:, ::-1], axis=1)
+        values = (above + below[:, ::-1]) / 2 + _LEAST_SLOPE * knots
+        slopes = np.diff(values) / np.diff(knots)
+        x = np.r_[min(-LOGIT_LIMIT, knots[0] - 1), knots, max(LOGIT_LIMIT, knots[-1] + 1)]
+        ends = values[:, [0, -1]] + slopes[:, [0, -1]] * (x[[0, -1]] - knots[[0, -1]])
+        rows = np.column_stack([ends[:, 0], values, ends[:, 1]]).round(4).tolist()
+        places = tuple(x.tolist())
+        return Surface(
+            tuple(np.exp(self.size_knots).round(7).tolist()), tuple(Curve(places, tuple(y)) for y in rows)
+        )
+
+
+def _knots(values: np.ndarray, weight: np.ndarray, count: int, evenness: float) -> np.ndarray:
+    """Weighted quantiles, drawn part of the way towards even spacing. Always at least two."""
+    every = max(len(values) // 20_000, 1)
+    order = np.argsort(values[::every])
+    share = np.cumsum(weight[::every][order])
+    quantiles = np.interp(np.linspace(0.005, 0.995, count), share / share[-1], values[::every][order])
+    if quantiles[-1] - quantiles[0] < 0.01:
+        return np.array([quantiles[0], quantiles[0] + 1]).round(4)
+    return ((1 - evenness) * quantiles + evenness * np.linspace(quantiles[0], quantiles[-1], count)).round(4)
+
+
+def _hats(values: np.ndarray, knots: np.ndarray, extend: bool = False) -> np.ndarray:
+    """Linear B-splines: flat beyond the end knots, or carried on straight."""
+    left = np.clip(np.searchsorted(knots, values) - 1, 0, len(knots) - 2)
+    along = (values - knots[left]) / np.diff(knots)[left]
+    along = along if extend else np.clip(along, 0, 1)
+    basis, rows = np.zeros((len(values), len(knots)), np.float32), np.arange(len(values))
+    basis[rows, left], basis[rows, left + 1] = 1 - along, along
+    return basis
+
+
+def _steps(count: int) -> np.ndarray:
+    differences = np.diff(np.eye(count), axis=0)
+    return differences.T @ differences
+
+
+def _bends(knots: np.ndarray) -> np.ndarray:
+    gaps = np.diff(knots)
+    changes = np.diff(np.diff(np.eye(len(knots)), axis=0) / (gaps / gaps.mean())[:, None], axis=0)
+    return changes.T @ changes

@@ -1,0 +1,46 @@
+"""Temperature scaling: one number that divides every logit."""
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.tables import Tables, sigmoid
+from edgecal.sdk.methods.logistic import thinned
+from edgecal.sdk.methods.samples import Fitted, Samples
+from edgecal.sdk.metrics import ece
+
+GRID = np.round(0.4 + 0.05 * np.arange(33), 2)
+PAPER_FLOOR = 0.001
+# At T = 2, a raw score of 1e-6 scales up to the paper's floor.
+_FLOOR_NEEDED = 1e-6
+
+
+def ece_by_temperature(logits: np.ndarray, outcomes: np.ndarray, floor: float = 0.0) -> np.ndarray:
+    """ECE at each of GRID. A temperature keeps the order, so one matching serves all of them."""
+    scaled = (sigmoid(logits / temperature) for temperature in GRID)
+    return np.array([ece(x[x > floor], outcomes[x > floor]) if floor else ece(x, outcomes) for x in scaled])
+
+
+def fit_grid(samples: Samples, floor_after_scaling: bool = False) -> Fitted:
+    """The paper's search. With `floor_after_scaling`, the temperature also decides what is counted."""
+    if floor_after_scaling and (samples.floor is None or samples.floor > _FLOOR_NEEDED):
+        raise EdgecalError(
+            f"--floor-after-scaling needs a run collected with --floor {_FLOOR_NEEDED:g}; "
+            f"this one's floor is {samples.floor or 'unknown'}."
+        )
+    errors = ece_by_temperature(samples.logit, samples.outcome, PAPER_FLOOR if floor_after_scaling else 0.0)
+    details = {"ece_by_temperature": errors.round(6).tolist(), "floor_after_scaling": floor_after_scaling}
+    return Fitted(Tables(temperature=float(GRID[errors.argmin()])), details)
+
+
+def fit_likelihood(samples: Samples) -> Fitted:
+    return Fitted(Tables(temperature=likeliest_temperature(*thinned(samples))))
+
+
+def likeliest_temperature(samples: Samples, weight: np.ndarray) -> float:
+    def loss(log_temperature: float) -> float:
+        logits = samples.logit * np.exp(-log_temperature)
+        return float(weight @ (np.logaddexp(0, logits) - samples.outcome * logits))
+
+    best = minimize_scalar(loss, bounds=np.log([0.2, 5]), method="bounded", options={"xatol": 1e-4})
+    return round(float(np.exp(best.x)), 4)

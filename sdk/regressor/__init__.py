@@ -1,0 +1,1 @@
+"""Temperature without labels: domains, training, validation and conversion to ONNX."""
