@@ -33,12 +33,7 @@ def _pair(text: str, separator: str) -> tuple[int, int]:
     return int(first), int(second)
 
 
-def _number_or_name(text: str) -> float | str:
-    return text if text[:1].isalpha() else float(text)
-
-
 SIZE = Parsed("HEIGHTxWIDTH", lambda text: _pair(text if "x" in text.lower() else f"{text}x{text}", "x"))
-THRESHOLD = Parsed("number|name", _number_or_name)
 COUNT = click.IntRange(min=1)
 
 
@@ -71,7 +66,7 @@ MODEL, DATASET, RUNS = click.argument("model"), click.argument("dataset"), click
 JSON = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 CALIBRATOR = option("--calibrator", "A calibrator file.", metavar="FILE")
 CUTOFF = option(
-    "--threshold", "On the calibrated score: a number, or a stored set such as f1. [0.25]", THRESHOLD
+    "--threshold", "On the calibrated score: a number, or a stored set such as f1. [0.25]", metavar="NUMBER|NAME"
 )
 CORRECT = option("--correct", "What correct means: an IoU threshold, 0.5:0.95 or iou. [0.5]")
 VERIFY_IMAGES = option("--images", "Check on these frames instead of the reference file's.", metavar="SOURCE")
@@ -104,7 +99,7 @@ GRAPH = together(
 FROZEN = together(
     flag("--frozen", "Make the image the only input, for trtexec, DeepStream and Triton."),
     option("--frame-size", "Frozen: the camera's frames. [the input size]", SIZE),
-    option("--threshold", "Frozen: the threshold to build in. [0.25]", THRESHOLD),
+    option("--threshold", "Frozen: the threshold to build in. [0.25]", metavar="NUMBER|NAME"),
     option("--batch", "Frozen: frames per run. [1]", int),
     choice(
         "--input-format",

@@ -17,6 +17,8 @@ SURVIVOR_FEATURES = ("overlap", "cover", "class_rank", "rival_overlap")
 # These need what NMS threw away.
 GRAPH_FEATURES = ("suppressed_mass", "suppressed_iou", "rival_gap")
 FEATURES = SURVIVOR_FEATURES + GRAPH_FEATURES
+# Higher ranks occur in a few crowd scenes only, and a fit would learn those scenes by heart.
+_HIGHEST_RANK = 6
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def survivor_features(survivors: Boxes) -> list[Value]:
     return [
         (iou * peers).max(1),
         (shared * peers * scores).max(1) / (area + TINY_AREA),
-        (peers.sum(1) + 1.0).op("Log"),
+        (peers.sum(1).clip(0, _HIGHEST_RANK) + 1.0).op("Log"),
         (iou * (ahead.cast() - peers) * scores).max(1),
     ]
 

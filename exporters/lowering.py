@@ -15,6 +15,7 @@ def calibrated_logits(
     in_probability, blended = (inputs[names.MODES].take([index]) > 0.5 for index in (0, 1))
 
     scaled = logits / inputs[names.TEMPERATURE]
+    scaled = scaled + _curves(context.unsqueeze(2), inputs[names.CONTEXT_TABLE]).sum(1)
     score = in_probability.where(scaled.sigmoid(), scaled)
     per_size = _curves(score.unsqueeze(1, 2), inputs[names.SCORE_TABLE].take(classes, axis=1))
 
@@ -25,7 +26,6 @@ def calibrated_logits(
     surface = (per_size * (from_here_on - later)).sum(1)
 
     total = in_probability.where(surface.logit(PROBABILITY_MARGIN), surface)
-    total = total + _curves(context.unsqueeze(2), inputs[names.CONTEXT_TABLE]).sum(1)
     return total * inputs[names.RESIDUAL].take([0]) + inputs[names.RESIDUAL].take([1])
 
 

@@ -28,6 +28,8 @@ class DriftReference(msgspec.Struct, frozen=True):
     frames: int
     mean: tuple[float, ...]
     covariance: tuple[tuple[float, ...], ...]
+    histogram: tuple[int, ...]
+    """Of the candidate logits."""
 
     def __post_init__(self) -> None:
         lengths = {len(self.traits), len(self.mean), len(self.covariance), *map(len, self.covariance)}

@@ -31,6 +31,10 @@ class Summary:
     def of(cls, histograms: np.ndarray, traits: np.ndarray) -> "Summary":
         return cls(len(traits), histograms.sum(axis=0), traits.sum(axis=0) / max(len(traits), 1))
 
+    @classmethod
+    def at_home(cls, reference: DriftReference) -> "Summary":
+        return cls(reference.frames, np.array(reference.histogram), np.array(reference.mean))
+
 
 @dataclass(frozen=True)
 class Drift:
@@ -68,15 +72,14 @@ class Window:
         return Summary.of(self._histograms[: self.added], self._traits[: self.added])
 
 
-def drift_reference(traits: np.ndarray) -> DriftReference | None:
-    """From each calibration frame's TRAITS; None if they are too few to tell their spread."""
+def drift_reference(histograms: np.ndarray, traits: np.ndarray) -> DriftReference | None:
+    """From each calibration frame's statistics; None if they are too few to tell their spread."""
     if len(traits) < 2 * len(TRAITS):
         return None
     # The floor keeps a trait that never varied in calibration from raising alarms over nothing.
     covariance = np.cov(traits.T) + 1e-4 * np.eye(len(TRAITS))
-    return DriftReference(
-        TRAITS, len(traits), tuple(traits.mean(axis=0).tolist()), tuple(map(tuple, covariance.tolist()))
-    )
+    mean, histogram = tuple(traits.mean(axis=0).tolist()), tuple(histograms.sum(axis=0).tolist())
+    return DriftReference(TRAITS, len(traits), mean, tuple(map(tuple, covariance.tolist())), histogram)
 
 
 def measure_drift(summary: Summary, reference: DriftReference | None) -> Drift:

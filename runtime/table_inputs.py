@@ -5,6 +5,7 @@ needs no search. An unused slot has no rise.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -62,6 +63,9 @@ def class_thresholds(
     threshold: float | str, vocabulary: Sequence[str], calibrator: Calibrator | None
 ) -> np.ndarray:
     """One threshold per class, from a number or a stored set's name. Padding prompts never pass."""
+    with suppress(ValueError):
+        # The command line and the server pass on what was typed.
+        threshold = float(threshold)
     if isinstance(threshold, str):
         stored = calibrator.thresholds if calibrator else {}
         if threshold not in stored:
@@ -84,7 +88,7 @@ def lowest_useful_logit(inputs: dict[str, np.ndarray]) -> float:
     thresholds = inputs[THRESHOLDS]
     most_context = np.cumsum(inputs[CONTEXT_TABLE][2], axis=-1).max(axis=-1).sum()
     # The margin covers float32 rounding in the graph.
-    needed = (logit(np.minimum(thresholds, 0.9999)) - offset) / slope - most_context - 0.01
+    needed = (logit(np.minimum(thresholds, 0.9999)) - offset) / slope - 0.01
     in_probability = bool(inputs[MODES][0])
     needed = np.where(thresholds > 1, np.inf, sigmoid(needed) - 1e-6 if in_probability else needed)
     start, steepness, rise = inputs[SCORE_TABLE]
@@ -95,7 +99,9 @@ def lowest_useful_logit(inputs: dict[str, np.ndarray]) -> float:
         return -np.inf
     share = np.clip(1 + shortfall[crossing] / rise[crossing], 0, 1)
     lowest = float(np.min(start[crossing] + share / steepness[crossing], initial=LOGIT_LIMIT))
-    return (float(logit(lowest)) if in_probability else lowest) * float(inputs[TEMPERATURE][0]) - 0.01
+    if in_probability:
+        lowest = float(logit(lowest)) if lowest > 1e-6 else -np.inf
+    return float((lowest - most_context) * inputs[TEMPERATURE][0] - 0.01)
 
 
 def _padded(values: tuple, length: int) -> tuple:

@@ -1,8 +1,8 @@
 """The one table format that every method writes, and its NumPy evaluator.
 
-x = raw logit / temperature          (or its sigmoid, for tables linear in probability)
-y = the class's surface at (x, size) (as a logit)
-confidence = sigmoid(y + the context curves at the detection's context features)
+A detection's evidence is its raw logit over the temperature, plus each context curve at its own
+feature. Its confidence is its class's surface at that evidence and its size. The surface comes
+last so that it has the final word on what a box of each size is worth.
 """
 
 from collections.abc import Mapping
@@ -101,7 +101,7 @@ class Tables(msgspec.Struct, frozen=True):
         self, raw_logit: np.ndarray, class_id: np.ndarray, size: np.ndarray, context: Mapping[str, np.ndarray]
     ) -> np.ndarray:
         """Calibrated logits. `context` must hold every feature that the tables use."""
-        x = np.asarray(raw_logit, np.float64) / self.temperature
+        x = self.evidence(raw_logit, context)
         if self.space == "probability":
             x = sigmoid(x)
         result = np.empty(len(x))
@@ -109,8 +109,9 @@ class Tables(msgspec.Struct, frozen=True):
         present, starts = np.unique(class_id[order], return_index=True)
         for index, rows in zip(present.tolist(), np.split(order, starts[1:]), strict=False):
             result[rows] = self.classes.get(index, self.shared)(x[rows], size[rows], self.blended)
-        if self.space == "probability":
-            result = logit(result)
-        for name, curve in self.context.items():
-            result += curve(context[name])
-        return result
+        return logit(result) if self.space == "probability" else result
+
+    def evidence(self, raw_logit: np.ndarray, context: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The logit that enters the surface."""
+        offsets = sum(curve(context[name]) for name, curve in self.context.items())
+        return np.asarray(raw_logit, np.float64) / self.temperature + offsets

@@ -121,7 +121,7 @@ def fit_run(run: Run, options: FitOptions) -> Fit:
         fit={"source": run.info.source, "dataset": run.info.dataset, "images": matcher.images, "notes": notes}
         | fitted.details,
         thresholds=thresholds,
-        reference=None if run.logits is None else drift_reference(run_statistics(run)[1]),
+        reference=None if run.logits is None else drift_reference(*run_statistics(run)),
         tables=fitted.tables,
         results_tables=fitted.results_tables,
     )

@@ -1,7 +1,7 @@
-"""The default method's model: its terms, their penalties, and its tables.
+"""The default method's model: its terms, their penalties, and their form as tables.
 
-logit = scaled logit + surface(scaled logit, log size) + one curve per context feature
-        + the class's own offset, score slope and size slope
+The calibrated logit is the given one, plus a surface over that logit and log size, plus one curve
+per context feature, plus the class's own offset, score slope and size slope.
 """
 
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
-from edgecal.runtime.tables import LOGIT_LIMIT, MAX_SIZES, SMALLEST_SIZE, Curve, Surface, Tables
+from edgecal.runtime.tables import LOGIT_LIMIT, SMALLEST_SIZE, Curve, Surface
 from edgecal.sdk.methods.logistic import Problem, Weights
 from edgecal.sdk.methods.samples import Samples
 
-_SCORE_KNOTS, _CONTEXT_KNOTS = 8, 7
+_CONTEXT_KNOTS = 7
 _LEAST_SLOPE = 0.05
 _SWITCHED_OFF = 1e7
 
@@ -25,34 +25,34 @@ class Smoothing:
     features: tuple[str, ...]
     surface: float = 10.0
     context: float = 10.0
-    class_offset: float = 10.0
-    class_slope: float = 30.0
-    class_size: float = 30.0
+    class_offset: float = 30.0
+    class_slope: float = 1000.0
+    class_size: float = 1000.0
 
 
 class SplineModel:
-    def __init__(self, samples: Samples, weight: np.ndarray, temperature: float) -> None:
-        self.temperature, self.seen = temperature, np.unique(samples.class_id)
-        scaled, log_size = samples.logit / temperature, np.log(np.maximum(samples.size, SMALLEST_SIZE))
-        # Knots follow the detections that matter: the likely ones, not the mass of near-zero scores.
-        interest = weight * (samples.score + 0.01)
-        self.score_knots = _knots(scaled, interest, _SCORE_KNOTS, evenness=0.5)
-        self.size_knots = _knots(log_size, interest, MAX_SIZES, evenness=0.5)
-        self.context_knots = {
-            name: _knots(x, interest, _CONTEXT_KNOTS, 0.3) for name, x in samples.context.items()
-        }
+    def __init__(self, samples: Samples, weight: np.ndarray, score_knots: int, size_knots: int) -> None:
+        scaled, log_size = samples.logit, np.log(np.maximum(samples.size, SMALLEST_SIZE))
+        self.seen, score = np.unique(samples.class_id), samples.score
+        # Knots and loss both follow the detections that users act on, not the mass of near-zero scores.
+        interest = weight * (score + 0.01)
+        weight = weight * np.clip(score / 0.1, 0.1, 1) ** 0.7
+        self.score_knots = _knots(scaled, interest, score_knots, evenness=0.5)
+        self.size_knots = _knots(log_size, interest, size_knots, evenness=0.5)
+        self.context_knots = {name: _knots(x, interest, _CONTEXT_KNOTS, 0.3) for name, x in samples.context.items()}
         self.centre = np.average(np.column_stack([scaled, log_size]), axis=0, weights=interest)
 
-        surface = (
-            _hats(scaled, self.score_knots, extend=True)[:, None]
-            * _hats(log_size, self.size_knots)[:, :, None]
-        )
+        surface = _hats(scaled, self.score_knots, extend=True)[:, None] * _hats(log_size, self.size_knots)[:, :, None]
         curves = [_hats(samples.context[name], knots) for name, knots in self.context_knots.items()]
+        confident = (score**2 + 1e-12).astype(np.float32)
+        self._usual_context = [confident @ basis / confident.sum() for basis in curves]
         shared = np.hstack([surface.reshape(len(scaled), -1), *curves])
         own = self._own_terms(scaled, np.clip(log_size, *self.size_knots[[0, -1]])).astype(np.float32)
-        self.problem = Problem(
-            shared, own, samples.class_id, scaled, samples.outcome, weight, samples.classes
-        )
+        self.problem = Problem(shared, own, samples.class_id, scaled, samples.outcome, weight, samples.classes)
+
+    def solved(self, smoothing: Smoothing, start: Weights | None = None) -> Weights:
+        penalty = self.penalty(smoothing)
+        return self.problem.solve(penalty, start, tolerance=1).minimum(penalty)
 
     def penalty(self, smoothing: Smoothing) -> Weights:
         """Bends cost most, so little data gives Platt's straight line with a mild trend in size."""
@@ -69,20 +69,22 @@ class SplineModel:
         own = [smoothing.class_offset, smoothing.class_slope, smoothing.class_size]
         return Weights(block_diag(*blocks), np.array(own))
 
-    def tables(self, weights: Weights, features: tuple[str, ...]) -> Tables:
+    def context_curves(self, weights: Weights, features: tuple[str, ...]) -> dict[str, Curve]:
+        """Each is zero for the usual confident detection."""
         lengths = [len(self.size_knots) * len(self.score_knots), *map(len, self.context_knots.values())]
-        surface, *curves = np.split(weights.shared, np.cumsum(lengths)[:-1])
-        shared = self.score_knots + surface.reshape(len(self.size_knots), -1)
-        own_terms = self._own_terms(*np.meshgrid(self.score_knots, self.size_knots))
-        context = {
-            name: Curve(tuple(knots.tolist()), tuple(values.round(4).tolist()))
-            for (name, knots), values in zip(self.context_knots.items(), curves, strict=True)
+        curves = zip(self.context_knots.items(), np.split(weights.shared, np.cumsum(lengths))[1:], self._usual_context, strict=False)
+        return {
+            name: Curve(tuple(knots.tolist()), tuple((values - usual @ values).round(4).tolist()))
+            for (name, knots), values, usual in curves
             if name in features
         }
-        classes = {
-            index: self._surface(shared + own_terms @ weights.own[index]) for index in self.seen.tolist()
-        }
-        return Tables(self.temperature, shared=self._surface(shared), classes=classes, context=context)
+
+    def surfaces(self, weights: Weights) -> tuple[Surface, dict[int, Surface]]:
+        """The shared one and each class's, of a model without context."""
+        shared = self.score_knots + weights.shared.reshape(len(self.size_knots), -1)
+        own_terms = self._own_terms(*np.meshgrid(self.score_knots, self.size_knots))
+        classes = {index: self._surface(shared + own_terms @ weights.own[index]) for index in self.seen.tolist()}
+        return self._surface(shared), classes
 
     def _own_terms(self, scaled: np.ndarray, log_size: np.ndarray) -> np.ndarray:
         return np.stack([np.ones_like(scaled), scaled - self.centre[0], log_size - self.centre[1]], axis=-1)
