@@ -66,7 +66,9 @@ MODEL, DATASET, RUNS = click.argument("model"), click.argument("dataset"), click
 JSON = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 CALIBRATOR = option("--calibrator", "A calibrator file.", metavar="FILE")
 CUTOFF = option(
-    "--threshold", "On the calibrated score: a number, or a stored set such as f1. [0.25]", metavar="NUMBER|NAME"
+    "--threshold",
+    "On the calibrated score: a number, or a stored set such as f1. [0.25]",
+    metavar="NUMBER|NAME",
 )
 CORRECT = option("--correct", "What correct means: an IoU threshold, 0.5:0.95 or iou. [0.5]")
 VERIFY_IMAGES = option("--images", "Check on these frames instead of the reference file's.", metavar="SOURCE")

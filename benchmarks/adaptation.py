@@ -52,7 +52,9 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
                 trials += try_on(learnt, info, testing, recipe.correct)
             found, column = summarise(trials), 1 if recipe.tables else 0
             maes = [f"{found['mae'][name][column]:.3f}" for name in ("left alone", "constant", "regressor")]
-            errors = [f"{found['working_ece'][x]:.2f}" for x in ("left alone", "regressor", "with guards", "oracle")]
+            errors = [
+                f"{found['working_ece'][x]:.2f}" for x in ("left alone", "regressor", "with guards", "oracle")
+            ]
             shares = [f"{found['abstained']:.0%}", f"{found['harmed']:.0%} of {found['domains']}"]
             overall = " / ".join(f"{found['ece'][x]:.2f}" for x in ("left alone", "regressor", "oracle"))
             rows.append([features, held_out, *maes, *errors, *shares, overall])
@@ -62,7 +64,9 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
                 helped.append([domain, *both, f"{1 - own['abstained']:.0%}"])
     header = ["Features", "Unseen", "MAE alone", "constant", "regressor", "Working ECE alone", "regressor"]
     header += ["with guards", "oracle", "Abstained", "Harmed", "ECE alone / regressor / oracle"]
-    print_table(f"On top of '{calibrator.method}'; MAE of the {'offset' if column else 'temperature'}", header, rows)
+    print_table(
+        f"On top of '{calibrator.method}'; MAE of the {'offset' if column else 'temperature'}", header, rows
+    )
     if helped:
         print_table("The default, by domain", ["Domain", "Working ECE alone", "with guards", "Acted"], helped)
 
@@ -75,12 +79,20 @@ def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
         traits, firsts = run_statistics(run)[1], []
         for _ in range(STREAMS):
             order = random.permutation(len(clean))
-            stream = clean[order] if name == "clean" else np.vstack([clean[order[:WINDOW]], random.permutation(traits)[:200]])
+            stream = (
+                clean[order]
+                if name == "clean"
+                else np.vstack([clean[order[:WINDOW]], random.permutation(traits)[:200]])
+            )
             start = 0 if name == "clean" else WINDOW
-            windows = ((end, stream[max(end - WINDOW, 0) : end]) for end in range(start + 10, len(stream) + 1, 10))
+            windows = (
+                (end, stream[max(end - WINDOW, 0) : end]) for end in range(start + 10, len(stream) + 1, 10)
+            )
             fired = (end for end, x in windows if measure_drift(Summary.of(x, x), calibrator.reference).alarm)
             firsts.append(next(fired, np.inf) - start)
-        rows.append([name, f"{np.isfinite(firsts).mean():.0%}", f"{np.median(firsts):.0f}".replace("inf", "-")])
+        rows.append(
+            [name, f"{np.isfinite(firsts).mean():.0%}", f"{np.median(firsts):.0f}".replace("inf", "-")]
+        )
     print_table(f"Drift alarms in {STREAMS} streams each", ["Domain", "Fired", "Median frames"], rows)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from edgecal.runtime.hardware import describe_machine
 
-# The peers report usage and install packages unless they are told not to.
-os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
+# The peers report usage and install packages unless told not to; OpenVINO keeps quiet in CI.
+os.environ |= {"CI": "true", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

@@ -49,7 +49,7 @@ def summary_features(summary: Summary) -> dict[str, float]:
 
 
 def tables_digest(tables: Tables) -> str:
-    return hashlib.sha256(msgspec.json.encode(tables, order="sorted")).hexdigest()
+    return hashlib.sha256(msgspec.json.encode(tables)).hexdigest()
 
 
 def is_temperature_only(calibrator: Calibrator | None) -> bool:

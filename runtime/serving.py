@@ -23,7 +23,9 @@ def serve(
 ) -> None:
     """Serve until interrupted. `limits` are `max_bytes`, `max_pixels` and `max_queue`."""
     if not token and not is_loopback(host):
-        raise EdgecalError(f"Other machines could reach {host or 'every address'}, so set a token in EDGECAL_TOKEN.")
+        raise EdgecalError(
+            f"Other machines could reach {host or 'every address'}, so set a token in EDGECAL_TOKEN."
+        )
     with needs_extra("serve", "'serve'"):
         import uvicorn
 
@@ -31,12 +33,18 @@ def serve(
     with Detector(model, backend=backend, threads=threads, adapt=adapt) as detector:
         app = Service(detector, Limits(**limits), token, calibrator).app
         try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            listener = socket.create_server(
+                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
         except OSError as error:
             raise EdgecalError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
         with listener:
             address = f"[{host}]" if ":" in host else host
-            print(f"Serving {model} at http://{address}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
+            print(
+                f"Serving {model} at http://{address}:{listener.getsockname()[1]}",
+                file=sys.stderr,
+                flush=True,
+            )
             uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
 
 

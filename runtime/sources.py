@@ -51,6 +51,8 @@ class Frames(Source):
     def __iter__(self) -> Iterator[SourceFrame]:
         for index, frame in enumerate(self.frames):
             own_name = str(frame) if isinstance(frame, str | os.PathLike) else str(index)
+            # A camera's generator may refill one buffer while an earlier frame is still in use.
+            frame = frame.copy() if self.count is None and isinstance(frame, np.ndarray) else frame
             yield SourceFrame(index, self.names[index] if self.names else own_name, frame)
 
 

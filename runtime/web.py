@@ -13,7 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+)
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -43,7 +50,9 @@ class Limits:
 
 
 class Service:
-    def __init__(self, detector: Detector, limits: Limits, token: str | None, calibrator: PathLike | None) -> None:
+    def __init__(
+        self, detector: Detector, limits: Limits, token: str | None, calibrator: PathLike | None
+    ) -> None:
         self._detector, self._limits, self._token = detector, limits, token
         self._calibrator = None if calibrator is None else Path(calibrator)
         self._loaded, self._reload_error, self._in_hand = self._file_state(), None, 0
@@ -52,13 +61,22 @@ class Service:
         # One worker decodes while the other holds the detector.
         self._workers = ThreadPoolExecutor(2)
         self._registry = registry = CollectorRegistry()
-        self._requests = Counter("edgecal_requests", "Requests by HTTP status.", ["status"], registry=registry)
-        self._reloads = Counter("edgecal_calibrator_reloads", "Reloads by outcome.", ["outcome"], registry=registry)
-        self._latency = Histogram("edgecal_request_seconds", "Of /detect.", buckets=_LATENCY_BUCKETS, registry=registry)
+        self._requests = Counter(
+            "edgecal_requests", "Requests by HTTP status.", ["status"], registry=registry
+        )
+        self._reloads = Counter(
+            "edgecal_calibrator_reloads", "Reloads by outcome.", ["outcome"], registry=registry
+        )
+        self._latency = Histogram(
+            "edgecal_request_seconds", "Of /detect.", buckets=_LATENCY_BUCKETS, registry=registry
+        )
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "queue": ("Requests in hand.", lambda: self._in_hand),
             "drift_alarm": ("1 while the frames have drifted.", lambda: detector.drift().alarm),
-            "drift_distance": ("From the calibration frames.", lambda: detector.drift().distance or float("nan")),
+            "drift_distance": (
+                "From the calibration frames.",
+                lambda: detector.drift().distance or float("nan"),
+            ),
             "adapting": ("1 while the regressor changes the scores.", lambda: detector.adaptation.active),
         }
         for name, (text, read) in gauges.items():
@@ -66,7 +84,10 @@ class Service:
         page = resources.files("edgecal.runtime").joinpath("page.html").read_text("utf-8")
         routes = [
             Route("/", lambda _: HTMLResponse(page)),
-            Route("/health", lambda _: _json({"status": "ok", "calibrator_stale": self._reload_error is not None})),
+            Route(
+                "/health",
+                lambda _: _json({"status": "ok", "calibrator_stale": self._reload_error is not None}),
+            ),
             Route("/model", self._guarded(self._model)),
             Route("/metrics", self._guarded(self._metrics)),
             Route("/detect", self._guarded(self._detect), methods=["POST"]),
@@ -81,7 +102,9 @@ class Service:
             except HTTPException as error:
                 response = _json({"error": error.detail}, error.status_code, error.headers)
             except EdgecalError as error:
-                status = 413 if isinstance(error, ImageTooLarge) else 500 if isinstance(error, CudaError) else 400
+                status = (
+                    413 if isinstance(error, ImageTooLarge) else 500 if isinstance(error, CudaError) else 400
+                )
                 response = _json({"error": str(error)}, status)
             self._requests.labels(response.status_code).inc()
             return response
@@ -92,13 +115,17 @@ class Service:
         if self._token:
             given = request.headers.get("authorization", "").encode("latin-1")
             if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
-                raise HTTPException(401, "Send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"})
+                raise HTTPException(
+                    401, "Send the token as 'Authorization: Bearer TOKEN'.", {"WWW-Authenticate": "Bearer"}
+                )
             return
         # Without a token, a page from another site must not reach us through the user's browser.
         host = request.headers.get("host", "")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         if not is_loopback(name) or request.headers.get("origin", f"http://{host}") != f"http://{host}":
-            raise HTTPException(403, "Without a token, only this machine's own pages and programs are served.")
+            raise HTTPException(
+                403, "Without a token, only this machine's own pages and programs are served."
+            )
 
     async def _detect(self, request: Request) -> Response:
         start, query = time.perf_counter(), request.query_params
@@ -114,7 +141,9 @@ class Service:
         self._in_hand += 1
         try:
             data = await asyncio.wait_for(self._upload(request), _UPLOAD_SECONDS)
-            response = await asyncio.get_running_loop().run_in_executor(self._workers, self._answer, data, options)
+            response = await asyncio.get_running_loop().run_in_executor(
+                self._workers, self._answer, data, options
+            )
         except (asyncio.TimeoutError, ClientDisconnect) as error:
             raise HTTPException(408, f"The upload stopped, or took over {_UPLOAD_SECONDS} s.") from error
         finally:
@@ -163,7 +192,9 @@ class Service:
         return _json(describe_model(detector.spec) | state)
 
     async def _metrics(self, _: Request) -> Response:
-        return Response(await asyncio.to_thread(generate_latest, self._registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            await asyncio.to_thread(generate_latest, self._registry), media_type=CONTENT_TYPE_LATEST
+        )
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:

@@ -3,6 +3,11 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from support import DEMO_MODEL, missing
+
+from edgecal import sdk
+from edgecal.runtime import Run
+from edgecal.sdk.demo.scenes import write_scenes
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -10,13 +15,47 @@ settings.load_profile("quick")
 SHARED = Path(os.environ.get("EDGECAL_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 
 
-def missing(reason):
-    """Skip for want of something optional; CI must have it."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
 @pytest.fixture(scope="session")
 def data():
     if not (SHARED / "data").is_dir():
         missing(f"the test data is not in {SHARED}; set EDGECAL_SHARED")
     return SHARED / "data"
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """COCO labels for 80 of the demo's scenes."""
+    return write_scenes(tmp_path_factory.mktemp("scenes") / "labels.json", range(80))
+
+
+@pytest.fixture(scope="session")
+def calibrated(tmp_path_factory, scenes):
+    """The demo's detector, calibrated; its run, calibrator and report lie beside it."""
+    path = tmp_path_factory.mktemp("calibrated") / "model.onnx"
+    sdk.calibrate(DEMO_MODEL, scenes, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def calibrator(calibrated):
+    return calibrated.with_suffix(".calibrator.json")
+
+
+@pytest.fixture(scope="session")
+def run(calibrated):
+    return Run.load(calibrated.with_suffix(".run.npz"))
+
+
+@pytest.fixture(scope="session")
+def for_tensorrt(tmp_path_factory, calibrator, scenes):
+    path = tmp_path_factory.mktemp("tensorrt") / "model.onnx"
+    sdk.export(DEMO_MODEL, path, target="tensorrt", calibrator=calibrator, images=scenes)
+    return path
+
+
+@pytest.fixture(scope="session")
+def base_command():
+    """`edgecal` from an install without the desktop's libraries, which `.ci/run` makes."""
+    if "EDGECAL_BASE" not in os.environ:
+        missing("set EDGECAL_BASE to the edgecal command of a base install")
+    return os.environ["EDGECAL_BASE"]

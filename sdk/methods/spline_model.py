@@ -39,16 +39,23 @@ class SplineModel:
         weight = weight * np.clip(score / 0.1, 0.1, 1) ** 0.7
         self.score_knots = _knots(scaled, interest, score_knots, evenness=0.5)
         self.size_knots = _knots(log_size, interest, size_knots, evenness=0.5)
-        self.context_knots = {name: _knots(x, interest, _CONTEXT_KNOTS, 0.3) for name, x in samples.context.items()}
+        self.context_knots = {
+            name: _knots(x, interest, _CONTEXT_KNOTS, 0.3) for name, x in samples.context.items()
+        }
         self.centre = np.average(np.column_stack([scaled, log_size]), axis=0, weights=interest)
 
-        surface = _hats(scaled, self.score_knots, extend=True)[:, None] * _hats(log_size, self.size_knots)[:, :, None]
+        surface = (
+            _hats(scaled, self.score_knots, extend=True)[:, None]
+            * _hats(log_size, self.size_knots)[:, :, None]
+        )
         curves = [_hats(samples.context[name], knots) for name, knots in self.context_knots.items()]
         confident = (score**2 + 1e-12).astype(np.float32)
         self._usual_context = [confident @ basis / confident.sum() for basis in curves]
         shared = np.hstack([surface.reshape(len(scaled), -1), *curves])
         own = self._own_terms(scaled, np.clip(log_size, *self.size_knots[[0, -1]])).astype(np.float32)
-        self.problem = Problem(shared, own, samples.class_id, scaled, samples.outcome, weight, samples.classes)
+        self.problem = Problem(
+            shared, own, samples.class_id, scaled, samples.outcome, weight, samples.classes
+        )
 
     def solved(self, smoothing: Smoothing, start: Weights | None = None) -> Weights:
         penalty = self.penalty(smoothing)
@@ -72,7 +79,12 @@ class SplineModel:
     def context_curves(self, weights: Weights, features: tuple[str, ...]) -> dict[str, Curve]:
         """Each is zero for the usual confident detection."""
         lengths = [len(self.size_knots) * len(self.score_knots), *map(len, self.context_knots.values())]
-        curves = zip(self.context_knots.items(), np.split(weights.shared, np.cumsum(lengths))[1:], self._usual_context, strict=False)
+        curves = zip(
+            self.context_knots.items(),
+            np.split(weights.shared, np.cumsum(lengths))[1:],
+            self._usual_context,
+            strict=False,
+        )
         return {
             name: Curve(tuple(knots.tolist()), tuple((values - usual @ values).round(4).tolist()))
             for (name, knots), values, usual in curves
@@ -83,7 +95,9 @@ class SplineModel:
         """The shared one and each class's, of a model without context."""
         shared = self.score_knots + weights.shared.reshape(len(self.size_knots), -1)
         own_terms = self._own_terms(*np.meshgrid(self.score_knots, self.size_knots))
-        classes = {index: self._surface(shared + own_terms @ weights.own[index]) for index in self.seen.tolist()}
+        classes = {
+            index: self._surface(shared + own_terms @ weights.own[index]) for index in self.seen.tolist()
+        }
         return self._surface(shared), classes
 
     def _own_terms(self, scaled: np.ndarray, log_size: np.ndarray) -> np.ndarray:

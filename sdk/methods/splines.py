@@ -37,7 +37,9 @@ def fit_splines(samples: Samples, context: bool = True) -> Fitted:
         evidence = replace(kept, logit=Tables(context=curves).evidence(kept.logit, kept.context), context={})
         model, near = SplineModel(evidence, weight, *_FINE), None
         if smoothing is None:
-            smoothing, near = _choose(model, kept.image, ["class_offset", "class_slope", "class_size", "surface"])
+            smoothing, near = _choose(
+                model, kept.image, ["class_offset", "class_slope", "class_size", "surface"]
+            )
         shared, classes = model.surfaces(model.solved(smoothing, near))
         return Tables(temperature, shared=shared, classes=classes, context=curves), smoothing
 
@@ -79,7 +81,10 @@ def _held_out_loss(
     """Each fold is solved once. Any other smoothing is then one Newton step away, at no pass over its rows."""
     fold = image_folds(image, _FOLDS, seed=1)
     parts = [
-        (model.problem[fold != index].solve(model.penalty(usual), start, tolerance=3), model.problem[fold == index])
+        (
+            model.problem[fold != index].solve(model.penalty(usual), start, tolerance=3),
+            model.problem[fold == index],
+        )
         for index in (np.unique(fold) if fold.any() else ())
     ]
 

@@ -36,7 +36,9 @@ def to_onnx(pipelines: Sequence[Pipeline], shift: np.ndarray, info: RegressorInf
         graph.constants += part.initializer
         columns.append(graph.value(part.output[0].name).reshape(-1, 1))
     graph.constants.append(onnx.numpy_helper.from_array(shift.astype(np.float64), "shift"))
-    graph.output(OUTPUT, graph.concat(columns, axis=1) + graph.value("shift"), ["n", len(columns)], np.float64)
+    graph.output(
+        OUTPUT, graph.concat(columns, axis=1) + graph.value("shift"), ["n", len(columns)], np.float64
+    )
     model = rebuild(graph.model(), inputs=[tensor_info(INPUT, ["n", len(info.features)], np.float64)])
     onnx.helper.set_model_props(model, {METADATA_KEY: msgspec.json.encode(info).decode()})
     return model.SerializeToString()
@@ -51,10 +53,17 @@ def _convert_rbf(scope: Any, operator: Any, container: Any) -> None:
     model, x, version = operator.raw_operator, operator.inputs[0], {"op_version": container.target_opset}
     centres = model.support_vectors_ if isinstance(model, SVR) else model.X_fit_
     # A centre without weight keeps the matrices from being empty when SVR needs no support vector.
-    centres, weights = np.vstack([centres, np.zeros(centres.shape[1])]), np.append(model.dual_coef_, 0.0)[:, None]
+    centres, weights = (
+        np.vstack([centres, np.zeros(centres.shape[1])]),
+        np.append(model.dual_coef_, 0.0)[:, None],
+    )
     lengths = ops.OnnxReduceSumSquare(x, axes=[1], **version)
     apart = ops.OnnxAdd(ops.OnnxMatMul(x, -2 * centres.T, **version), (centres**2).sum(axis=1), **version)
-    kernel = ops.OnnxExp(ops.OnnxMul(ops.OnnxAdd(apart, lengths, **version), np.array([-model.gamma]), **version), **version)
+    kernel = ops.OnnxExp(
+        ops.OnnxMul(ops.OnnxAdd(apart, lengths, **version), np.array([-model.gamma]), **version), **version
+    )
     intercept = np.asarray(getattr(model, "intercept_", [0.0]), np.float64)
-    result = ops.OnnxAdd(ops.OnnxMatMul(kernel, weights, **version), intercept, output_names=operator.outputs[:1], **version)
+    result = ops.OnnxAdd(
+        ops.OnnxMatMul(kernel, weights, **version), intercept, output_names=operator.outputs[:1], **version
+    )
     result.add_to(scope, container)

@@ -35,10 +35,22 @@ def compare_logits(runs: Runs, *, html: PathLike | None = None) -> Report:
     for first, second in combinations(range(len(loaded)), 2):
         distance, delta = distance_and_delta(logits[first], logits[second])
         test = cramervonmises_2samp(samples[first], samples[second], method="asymptotic")
-        figures = {"emd": distance, "cliffs_delta": delta, "cvm": float(test.statistic), "p": float(test.pvalue)}
+        figures = {
+            "emd": distance,
+            "cliffs_delta": delta,
+            "cvm": float(test.statistic),
+            "p": float(test.pvalue),
+        }
         pairs.append({"runs": [names[first], names[second]], **figures})
-    rows = [[*x["runs"], f"{x['emd']:.4f}", f"{x['cliffs_delta']:+.4f}", f"{x['cvm']:.2f}", f"{x['p']:.2g}"] for x in pairs]
-    table = Table("Candidate logits", ["Run", "Against", "Earth mover's", "Cliff's delta", "Cramer-von Mises", "p"], rows)
+    rows = [
+        [*x["runs"], f"{x['emd']:.4f}", f"{x['cliffs_delta']:+.4f}", f"{x['cvm']:.2f}", f"{x['p']:.2g}"]
+        for x in pairs
+    ]
+    table = Table(
+        "Candidate logits",
+        ["Run", "Against", "Earth mover's", "Cliff's delta", "Cramer-von Mises", "p"],
+        rows,
+    )
     if html is not None:
         write_page(html, "Logit distributions", [("Four views", _four_views(names, logits)), table, _CAVEAT])
     return Report({"pairs": pairs}, [table, _CAVEAT])

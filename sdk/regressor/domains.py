@@ -30,7 +30,9 @@ def _blur(pixels: np.ndarray, sigma: float, _: np.random.Generator) -> np.ndarra
 
 
 def _noise(pixels: np.ndarray, sigma: float, random: np.random.Generator) -> np.ndarray:
-    return np.clip(pixels + np.float32(sigma) * random.standard_normal(pixels.shape, np.float32), 0, 255).astype(np.uint8)
+    return np.clip(
+        pixels + np.float32(sigma) * random.standard_normal(pixels.shape, np.float32), 0, 255
+    ).astype(np.uint8)
 
 
 def _brightness(pixels: np.ndarray, gain: float, _: np.random.Generator) -> np.ndarray:
@@ -38,7 +40,27 @@ def _brightness(pixels: np.ndarray, gain: float, _: np.random.Generator) -> np.n
 
 
 def _compression(pixels: np.ndarray, quality: float, _: np.random.Generator) -> np.ndarray:
-    return np.asarray(cv2.imdecode(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, int(quality)])[1], cv2.IMREAD_COLOR))
+    return np.asarray(
+        cv2.imdecode(
+            cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, int(quality)])[1], cv2.IMREAD_COLOR
+        )
+    )
+
+
+def _pixelation(pixels: np.ndarray, block: float, _: np.random.Generator) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    small = cv2.resize(pixels, (max(int(width / block), 1), max(int(height / block), 1)), interpolation=cv2.INTER_AREA)
+    return cv2.resize(small, (width, height), interpolation=cv2.INTER_NEAREST)
+
+
+def _banding(pixels: np.ndarray, levels: float, _: np.random.Generator) -> np.ndarray:
+    step = 255 / (levels - 1)
+    return cv2.LUT(pixels, (np.round(np.arange(256) / step) * step).astype(np.uint8))
+
+
+def _speckle(pixels: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
+    draw = random.random((*pixels.shape[:2], 1))
+    return np.where(draw < share / 2, 0, np.where(draw > 1 - share / 2, 255, pixels)).astype(np.uint8)
 
 
 def _distance(pixels: np.ndarray, scale: float, _: np.random.Generator) -> np.ndarray:
@@ -54,6 +76,10 @@ FAMILIES: dict[str, tuple[Corruption, tuple[float, ...]]] = {
     "noise": (_noise, (12, 25, 40)),
     "brightness": (_brightness, (0.3, 0.1, 2.5)),
     "compression": (_compression, (20, 10, 5)),
+    # These fool a detector as compression does, so that each has a relative to learn from when it is held out.
+    "pixelation": (_pixelation, (3, 6)),
+    "banding": (_banding, (5, 3)),
+    "speckle": (_speckle, (0.02, 0.08)),
     "distance": (_distance, (0.5, 0.3)),
 }
 
@@ -99,8 +125,12 @@ def domain_name(run: Run) -> str:
 
 def _corrupted_run(detector: Detector, frames: Frames, clean: Run, family: str, strength: float) -> Run:
     notes = clean.info.notes | {"family": family, "strength": strength}
-    info = msgspec.structs.replace(clean.info, notes=notes, dataset=f"{clean.info.dataset} {family} {strength:g}")
+    info = msgspec.structs.replace(
+        clean.info, notes=notes, dataset=f"{clean.info.dataset} {family} {strength:g}"
+    )
     alter = partial(corrupt, family=family, strength=strength)
     run = join_runs(list(observe_in_parts(detector, frames, info, frames.count, alter)))
     assert clean.labels is not None
-    return replace(run, labels=replace(clean.labels, xyxy=clean.labels.xyxy * (strength if family == "distance" else 1)))
+    return replace(
+        run, labels=replace(clean.labels, xyxy=clean.labels.xyxy * (strength if family == "distance" else 1))
+    )

@@ -23,7 +23,7 @@ PAPER_FEATURES = {
 }
 FEATURE_SETS = PAPER_FEATURES | {"rich": TRAITS, "select": FEATURES}
 # In points of working ECE.
-HARM = 0.5
+HARM, _LEAST_GAIN = 0.5, 0.05
 _MOST_HARMED = 0.05
 _ALONE = Adaptation(False, "")
 
@@ -41,7 +41,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.features not in FEATURE_SETS or self.model not in MODELS:
-            raise EdgecalError(f"Expected features among {', '.join(FEATURE_SETS)} and a model among {', '.join(MODELS)}.")
+            raise EdgecalError(
+                f"Expected features among {', '.join(FEATURE_SETS)} and a model among {', '.join(MODELS)}."
+            )
 
 
 class Learnt:
@@ -75,7 +77,10 @@ class Learnt:
         )
 
     def predict(self, features: np.ndarray) -> np.ndarray:
-        return np.column_stack([pipeline.predict(features[:, self.columns]) for pipeline in self.pipelines]) + self.shift
+        return (
+            np.column_stack([pipeline.predict(features[:, self.columns]) for pipeline in self.pipelines])
+            + self.shift
+        )
 
 
 @dataclass(frozen=True)
@@ -91,11 +96,18 @@ class Trial:
 def try_on(learnt: Learnt, info: RegressorInfo, sets: Sequence[ImageSet], correct: str) -> Iterator[Trial]:
     for one, prediction in zip(sets, learnt.predict(np.array([one.features for one in sets])), strict=True):
         alone = np.array([1.0, 0.0]) if info.tables else np.full(2, one.temperature)
-        guesses = {"left alone": alone, "constant": learnt.constant, "regressor": prediction, "oracle": one.best}
+        guesses = {
+            "left alone": alone,
+            "constant": learnt.constant,
+            "regressor": prediction,
+            "oracle": one.best,
+        }
         decision = info.decide(one.summary, one.drift, prediction, correct)
         errors = {name: one.errors(info.unguarded(guess, correct)) for name, guess in guesses.items()}
         errors |= {"left alone": one.errors(_ALONE), "with guards": one.errors(decision)}
-        yield Trial(one.domain, {name: np.abs(guess - one.best) for name, guess in guesses.items()}, errors, decision)
+        yield Trial(
+            one.domain, {name: np.abs(guess - one.best) for name, guess in guesses.items()}, errors, decision
+        )
 
 
 def validate(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[str, list[Trial]]:
@@ -103,11 +115,16 @@ def validate(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[str, list[Trial]
     sources, families = {one.source for one in sets}, {one.family for one in sets}
     if len(sources) > 1:
         how = "unseen sources"
-        splits = [([x for x in sets if x.source != s], [x for x in sets if x.source == s]) for s in sorted(sources)]
+        splits = [
+            ([x for x in sets if x.source != s], [x for x in sets if x.source == s]) for s in sorted(sources)
+        ]
     else:
         how = "unseen corruptions of unseen images, all from one source"
         splits = [
-            ([x for x in sets if x.family != f and x.half == 1 - h], [x for x in sets if x.family == f and x.half == h])
+            (
+                [x for x in sets if x.family != f and x.half == 1 - h],
+                [x for x in sets if x.family == f and x.half == h],
+            )
             for f in sorted(families)
             for h in (0, 1)
         ]
@@ -129,19 +146,24 @@ def summarise(trials: Sequence[Trial]) -> dict[str, Any]:
     domains = np.unique([trial.domain for trial in trials], return_inverse=True)[1]
 
     def by_domain(values: Sequence[Any]) -> np.ndarray:
-        return np.array([np.mean(np.array(values, float)[domains == d], axis=0) for d in range(domains.max() + 1)])
+        return np.array(
+            [np.mean(np.array(values, float)[domains == d], axis=0) for d in range(domains.max() + 1)]
+        )
 
     errors = {name: by_domain([trial.errors[name] for trial in trials]) for name in trials[0].errors}
     change = (errors["with guards"] - errors["left alone"])[:, 0]
     figures = {
         "domains": len(change),
-        "mae": {name: by_domain([t.misses[name] for t in trials]).mean(axis=0).tolist() for name in trials[0].misses},
+        "mae": {
+            name: by_domain([t.misses[name] for t in trials]).mean(axis=0).tolist()
+            for name in trials[0].misses
+        },
         "working_ece": {name: float(x[:, 0].mean()) for name, x in errors.items()},
         "ece": {name: float(x[:, 1].mean()) for name, x in errors.items()},
         "abstained": float(by_domain([not trial.decision.active for trial in trials]).mean()),
         "harmed": float((change > HARM).mean()),
     }
-    return figures | {"validated": bool(change.mean() < 0 and (change > HARM).mean() <= _MOST_HARMED)}
+    return figures | {"validated": bool(change.mean() < -_LEAST_GAIN and (change > HARM).mean() <= _MOST_HARMED)}
 
 
 def whole_runs(sets: Sequence[ImageSet]) -> list[ImageSet]:

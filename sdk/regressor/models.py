@@ -65,7 +65,9 @@ def forward_selection(x: np.ndarray, targets: Sequence[np.ndarray], groups: np.n
     scaled, chosen, best = StandardScaler().fit_transform(x), list[int](), np.inf
     while len(chosen) < min(_MOST_SELECTED, x.shape[1]):
         others = (column for column in range(x.shape[1]) if column not in chosen)
-        error, column = min((sum(search_ridge(scaled[:, [*chosen, c]], y, groups)[2] for y in targets), c) for c in others)
+        error, column = min(
+            (sum(search_ridge(scaled[:, [*chosen, c]], y, groups)[2] for y in targets), c) for c in others
+        )
         if error > 0.98 * best:
             break
         chosen, best = [*chosen, column], error
@@ -73,17 +75,27 @@ def forward_selection(x: np.ndarray, targets: Sequence[np.ndarray], groups: np.n
 
 
 def _search_svr(scaled: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> SVR:
-    folds = np.arange(len(y)) if groups is None or len(set(groups)) < 2 else np.unique(groups, return_inverse=True)[1]
+    folds = (
+        np.arange(len(y))
+        if groups is None or len(set(groups)) < 2
+        else np.unique(groups, return_inverse=True)[1]
+    )
     folds = folds % 5 if folds.max() >= _MOST_SVR_FOLDS else folds
     distances, trials = cdist(scaled, scaled, "sqeuclidean"), []
     with config_context(skip_parameter_validation=True, assume_finite=True), warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         for gamma in GAMMAS:
             kernel = np.exp(-gamma * distances)
-            splits = [(kernel[~out][:, ~out], y[~out], kernel[out][:, ~out], y[out]) for out in (folds == f for f in set(folds))]
+            splits = [
+                (kernel[~out][:, ~out], y[~out], kernel[out][:, ~out], y[out])
+                for out in (folds == f for f in set(folds))
+            ]
             for strength, epsilon in ((c, e) for c in STRENGTHS for e in EPSILONS):
                 trial = SVR(kernel="precomputed", C=strength, epsilon=epsilon, max_iter=_MOST_SVR_STEPS)
-                error = sum(np.abs(trial.fit(k, known).predict(rest) - truth).sum() for k, known, rest, truth in splits)
+                error = sum(
+                    np.abs(trial.fit(k, known).predict(rest) - truth).sum()
+                    for k, known, rest, truth in splits
+                )
                 trials.append((error, gamma, strength, epsilon))
     _, gamma, strength, epsilon = min(trials)
     return SVR(gamma=float(gamma), C=float(strength), epsilon=epsilon, max_iter=_MOST_SVR_STEPS)
@@ -97,6 +109,16 @@ def paper_bootstrap(model: str, x: np.ndarray, y: np.ndarray, runs: int) -> dict
         if len(left := np.setdiff1d(np.arange(len(y)), drawn)):
             errors = np.round(fit_model(model, x[drawn], y[drawn]).predict(x[left]) * 20) / 20 - y[left]
             spread = y[left].var()
-            figures.append([np.abs(errors).mean(), np.sqrt((errors**2).mean()), 1 - (errors**2).mean() / spread if spread > 1e-12 else np.nan])
+            figures.append(
+                [
+                    np.abs(errors).mean(),
+                    np.sqrt((errors**2).mean()),
+                    1 - (errors**2).mean() / spread if spread > 1e-12 else np.nan,
+                ]
+            )
     columns = (column[np.isfinite(column)] for column in np.reshape(figures, (-1, 3)).T)
-    return {name: np.quantile(x, [0.5, 0.025, 0.975]).tolist() for name, x in zip(("mae", "rmse", "r2"), columns, strict=True) if len(x)}
+    return {
+        name: np.quantile(x, [0.5, 0.025, 0.975]).tolist()
+        for name, x in zip(("mae", "rmse", "r2"), columns, strict=True)
+        if len(x)
+    }

@@ -28,7 +28,9 @@ def predict_correction(
     if isinstance(source, Run) or Path(source).suffix == ".npz":
         run = source if isinstance(source, Run) else Run.load(source)
     elif model is None:
-        raise EdgecalError(f"{source} is not a run, so name the exported model that should look at it: --model.")
+        raise EdgecalError(
+            f"{source} is not a run, so name the exported model that should look at it: --model."
+        )
     else:
         run = collect(model, source, limit=limit)
     if run.logits is None or run.info.identity is None:
@@ -39,9 +41,16 @@ def predict_correction(
     if loaded and (objection := predictor.objection(run.info.identity, loaded)):
         raise EdgecalError(f"The regressor does not go with this calibrator: {objection}.")
     summary = Summary.of(*run_statistics(run))
-    prediction, drift = predictor.predict(summary), measure_drift(summary, loaded.reference if loaded else None)
+    prediction, drift = (
+        predictor.predict(summary),
+        measure_drift(summary, loaded.reference if loaded else None),
+    )
     decision = predictor.info.decide(summary, drift, prediction, loaded.target if loaded else "0.5")
-    names = ("slope", "offset") if predictor.info.tables else ("temperature at IoU 0.5", "temperature at IoU 0.75")
+    names = (
+        ("slope", "offset")
+        if predictor.info.tables
+        else ("temperature at IoU 0.5", "temperature at IoU 0.75")
+    )
     values = dict(zip(names, prediction.tolist(), strict=True))
     blocks = [
         f"From {summary.frames} frames: {', '.join(f'{name} {value:.2f}' for name, value in values.items())}.",

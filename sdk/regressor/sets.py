@@ -54,10 +54,14 @@ class ImageSet:
 
 def check_collected(runs: Sequence[Run], least: int) -> None:
     if len(runs) < least:
-        raise EdgecalError(f"Expected at least {least} runs; got {len(runs)}. 'edgecal regressor domains' makes more.")
+        raise EdgecalError(
+            f"Expected at least {least} runs; got {len(runs)}. 'edgecal regressor domains' makes more."
+        )
     for run in runs:
         if run.logits is None or not len(run.logits):
-            raise EdgecalError(f"The run on {run.info.source} holds no logits. Make it with 'edgecal collect'.")
+            raise EdgecalError(
+                f"The run on {run.info.source} holds no logits. Make it with 'edgecal collect'."
+            )
 
 
 def image_sets(runs: Sequence[Run], calibrator: Calibrator | None, subsets: int) -> list[ImageSet]:
@@ -70,14 +74,18 @@ def image_sets(runs: Sequence[Run], calibrator: Calibrator | None, subsets: int)
 def _sets_of(run: Run, calibrator: Calibrator | None, subsets: int, seed: int) -> Iterator[ImageSet]:
     matcher, found, (histograms, traits) = Matcher(run), run.survivors, run_statistics(run)
     absolute, tables = is_temperature_only(calibrator), calibrator.tables if calibrator else Tables()
-    logits = found.logit if absolute else tables.logits(found.logit, found.class_id, found.size, found.context)
+    logits = (
+        found.logit if absolute else tables.logits(found.logit, found.class_id, found.size, found.context)
+    )
     outcomes, counted = matcher.outcomes(logits, Target.parse(calibrator.target if calibrator else "0.5"))
     by_iou = [matcher.outcomes(logits, Target.parse(iou)) for iou in (0.5, 0.75) if absolute]
     for half, images in _choices(matcher, subsets, np.random.default_rng(seed)):
         inside = np.isin(found.image, images)
         rows, summary = inside & counted, Summary.of(histograms[images], traits[images])
         if absolute:
-            best = [GRID[ece_by_temperature(logits[inside & ok], y[inside & ok]).argmin()] for y, ok in by_iou]
+            best = [
+                GRID[ece_by_temperature(logits[inside & ok], y[inside & ok]).argmin()] for y, ok in by_iou
+            ]
         else:
             best = _best_residual(logits[rows], outcomes[rows])
         features = summary_features(summary)
@@ -99,7 +107,9 @@ def _sets_of(run: Run, calibrator: Calibrator | None, subsets: int, seed: int) -
 def _choices(matcher: Matcher, subsets: int, random: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
     yield BOTH_HALVES, np.arange(matcher.images)
     # By name, so that an image lies in the same half under every corruption.
-    halves = np.array([zlib.crc32(name.encode(errors="replace")) % 2 for name in matcher.run.image_names.tolist()])
+    halves = np.array(
+        [zlib.crc32(name.encode(errors="replace")) % 2 for name in matcher.run.image_names.tolist()]
+    )
     for number in range(subsets):
         pool = np.flatnonzero(halves == number % 2)
         if number % 4 >= 2:
@@ -116,7 +126,9 @@ def _best_residual(logits: np.ndarray, outcomes: np.ndarray) -> list[float]:
     if not rows.any():
         return [1.0, 0.0]
     terms, nothing = np.column_stack([logits[rows], np.ones(rows.sum())]), np.zeros((rows.sum(), 1))
-    problem = Problem(terms, nothing, nothing[:, 0].astype(int), logits[rows], outcomes[rows], 1 + nothing[:, 0], 1)
+    problem = Problem(
+        terms, nothing, nothing[:, 0].astype(int), logits[rows], outcomes[rows], 1 + nothing[:, 0], 1
+    )
     penalty = Weights(np.diag([10.0, 2.0]), np.ones(1))
     slope, offset = problem.solve(penalty).minimum(penalty).shared
     return [1 + slope, offset]

@@ -40,7 +40,9 @@ def fit_regressor(
     loaded = load_runs(runs)
     check_collected(loaded, least=2)
     if len(loaded) * (subsets + 1) > MOST_SETS:
-        raise EdgecalError(f"{len(loaded)} runs with {subsets} subsets each pass the limit of {MOST_SETS} sets. Lower --subsets.")
+        raise EdgecalError(
+            f"{len(loaded)} runs with {subsets} subsets each pass the limit of {MOST_SETS} sets. Lower --subsets."
+        )
     recipe, bound = make_recipe(loaded[0], calibrator, features, model)
     sets = image_sets(loaded, bound, subsets)
     # The matrices are small, so threads would only wait for each other.
@@ -48,12 +50,25 @@ def fit_regressor(
         learnt, info, figures = train(sets, recipe)
         whole, draws = whole_runs(sets), (0 if model == "svr" else 1000) if bootstrap is None else bootstrap
         if recipe.tables is None and draws and len(whole) >= _LEAST_FOR_BOOTSTRAP:
-            x, best = np.array([one.features[learnt.columns] for one in whole]), np.array([one.best for one in whole])
-            figures["bootstrap"] = {iou: paper_bootstrap(model, x, y, draws) for iou, y in zip(("0.5", "0.75"), best.T, strict=True)}
+            x, best = (
+                np.array([one.features[learnt.columns] for one in whole]),
+                np.array([one.best for one in whole]),
+            )
+            figures["bootstrap"] = {
+                iou: paper_bootstrap(model, x, y, draws)
+                for iou, y in zip(("0.5", "0.75"), best.T, strict=True)
+            }
     write_bytes(output, to_onnx(learnt.pipelines, learnt.shift, info))
-    verdict = "It may adapt, under its guards." if info.validated else "It will abstain, since validation did not favour it."
+    verdict = (
+        "It may adapt, under its guards."
+        if info.validated
+        else "It will abstain, since validation did not favour it."
+    )
     written = f"Wrote {output}: {model} on {', '.join(info.features)}, from {len(sets)} image sets. {verdict}"
-    return Report(figures | {"predicts": info.predicts, "features": info.features}, [*report_blocks(figures, info), written])
+    return Report(
+        figures | {"predicts": info.predicts, "features": info.features},
+        [*report_blocks(figures, info), written],
+    )
 
 
 def make_recipe(
@@ -65,8 +80,12 @@ def make_recipe(
     if bound is None or is_temperature_only(bound):
         return Recipe(features, model, identity, None, bound.target if bound else "0.5"), bound
     if bound.reference is None:
-        raise EdgecalError("A residual needs a calibrator that was fitted on a run of at least 24 images from 'collect'.")
-    return Recipe(features, model, identity, tables_digest(bound.tables), bound.target, Summary.at_home(bound.reference)), bound
+        raise EdgecalError(
+            "A residual needs a calibrator that was fitted on a run of at least 24 images from 'collect'."
+        )
+    return Recipe(
+        features, model, identity, tables_digest(bound.tables), bound.target, Summary.at_home(bound.reference)
+    ), bound
 
 
 def train(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[Learnt, RegressorInfo, dict[str, Any]]:
@@ -77,13 +96,21 @@ def train(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[Learnt, RegressorIn
         f"on {how}, working ECE went from {before:.2f} to {after:.2f}, "
         f"and rose by over {HARM} in {figures['harmed']:.0%} of {figures['domains']} domains"
     )
-    return learnt, msgspec.structs.replace(learnt.info, validated=figures["validated"], validation=summary), figures
+    return (
+        learnt,
+        msgspec.structs.replace(learnt.info, validated=figures["validated"], validation=summary),
+        figures,
+    )
 
 
 def report_blocks(figures: dict[str, Any], info: RegressorInfo) -> Iterator[Table | str]:
     targets = ("slope", "offset") if info.tables else ("T at IoU 0.5", "T at IoU 0.75")
     rows = [
-        [name, *(f"{x:.3f}" for x in figures["mae"].get(name, ())), *("", "")[: 2 * (name not in figures["mae"])]]
+        [
+            name,
+            *(f"{x:.3f}" for x in figures["mae"].get(name, ())),
+            *("", "")[: 2 * (name not in figures["mae"])],
+        ]
         + [f"{figures[error][name]:.2f}" for error in ("working_ece", "ece")]
         for name in ("left alone", "constant", "regressor", "with guards", "oracle")
     ]
@@ -92,7 +119,13 @@ def report_blocks(figures: dict[str, Any], info: RegressorInfo) -> Iterator[Tabl
     yield f"With guards it abstained on {figures['abstained']:.0%} of the sets, and harmed {figures['harmed']:.0%} of the domains."
     if "bootstrap" in figures:
         rows = [
-            [iou, *("{:.3f} [{:.3f}, {:.3f}]".format(*found[name]) if name in found else "-" for name in ("mae", "rmse", "r2"))]
+            [
+                iou,
+                *(
+                    "{:.3f} [{:.3f}, {:.3f}]".format(*found[name]) if name in found else "-"
+                    for name in ("mae", "rmse", "r2")
+                ),
+            ]
             for iou, found in figures["bootstrap"].items()
         ]
         title = "The paper's bootstrap, which flatters: near copies of a run fall on both sides"
