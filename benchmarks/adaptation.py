@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from edgecal.runtime import Calibrator, Run
 from edgecal.runtime.drift import WINDOW, Summary, measure_drift
+from edgecal.runtime.monitor import FRAMES_PER_LOOK
 from edgecal.runtime.statistics import run_statistics
 from edgecal.sdk import collect, derive_domains, fit
 from edgecal.sdk.regressor.domains import FAMILIES
@@ -72,7 +73,7 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
 
 
 def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
-    """A stream is a full window of clean `test` frames and then the domain's, looked at every 10 frames."""
+    """A stream is a full window of clean `test` frames and then 200 frames of the domain's, as a detector samples them."""
     random, rows = np.random.default_rng(0), []
     clean = run_statistics(runs["test"]["clean"])[1]
     for name, run in (runs["test"] | runs["other"]).items():
@@ -82,7 +83,7 @@ def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
             stream = (
                 clean[order]
                 if name == "clean"
-                else np.vstack([clean[order[:WINDOW]], random.permutation(traits)[:200]])
+                else np.vstack([clean[order[:WINDOW]], random.permutation(traits)[: 200 // FRAMES_PER_LOOK]])
             )
             start = 0 if name == "clean" else WINDOW
             windows = (
@@ -91,7 +92,11 @@ def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
             fired = (end for end, x in windows if measure_drift(Summary.of(x, x), calibrator.reference).alarm)
             firsts.append(next(fired, np.inf) - start)
         rows.append(
-            [name, f"{np.isfinite(firsts).mean():.0%}", f"{np.median(firsts):.0f}".replace("inf", "-")]
+            [
+                name,
+                f"{np.isfinite(firsts).mean():.0%}",
+                f"{np.median(firsts) * FRAMES_PER_LOOK:.0f}".replace("inf", "-"),
+            ]
         )
     print_table(f"Drift alarms in {STREAMS} streams each", ["Domain", "Fired", "Median frames"], rows)
 

@@ -42,7 +42,11 @@ class Contender:
             # Ultralytics leaves a core idle on PyTorch; here it gets as many as everyone else.
             if self.model.suffix == ".pt" and torch.get_num_threads() != THREADS:
                 torch.set_num_threads(THREADS)
-            return model.predict(frame, conf=threshold, imgsz=self.size, rect=False, verbose=False)[0].boxes.data.cpu().numpy()
+            return (
+                model.predict(frame, conf=threshold, imgsz=self.size, rect=False, verbose=False)[0]
+                .boxes.data.cpu()
+                .numpy()
+            )
 
         return predict
 

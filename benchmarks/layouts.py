@@ -32,10 +32,16 @@ if __name__ == "__main__":
     options, rows = arguments(__doc__).parse_args(), []
     frame = cv2.resize(cv2.imread(str(options.data / "coco/images/000000001000.jpg")), (640, 384))
     for design, flags in CASES:
-        source = peers.checkpoint(options.data, options.work / f"peers/{design or 'world_n_coco80'}.pt", design=design)
+        source = peers.checkpoint(
+            options.data, options.work / f"peers/{design or 'world_n_coco80'}.pt", design=design
+        )
         size = (flags or {}).get("imgsz", 640)
         theirs = YOLO(source).predict(frame, conf=0.001, imgsz=size, rect=False)[0].boxes.data.numpy()[0]
-        file = source if flags is None else shutil.move(YOLO(source).export(format="onnx", **flags), options.work / "layout.onnx")
+        file = (
+            source
+            if flags is None
+            else shutil.move(YOLO(source).export(format="onnx", **flags), options.work / "layout.onnx")
+        )
         try:
             sdk.export(file, options.work / "layout-exported.onnx")
             with Detector(options.work / "layout-exported.onnx") as detector:

@@ -24,12 +24,15 @@ def checkpoint(data: Path, path: Path, vocabulary: str = "world_n_coco80", desig
     from ultralytics import YOLO
 
     torch.manual_seed(0)
-    metadata = {entry.key: entry.value for entry in onnx.load(data / f"models/{vocabulary}.onnx").metadata_props}
+    metadata = {
+        entry.key: entry.value for entry in onnx.load(data / f"models/{vocabulary}.onnx").metadata_props
+    }
     names, text = ast.literal_eval(metadata["names"]), np.load(data / "models" / TEXTS[vocabulary])
     text = torch.from_numpy(text).float().reshape(1, len(names), -1)
     wrapper = YOLO(design or "yolov8n-worldv2.yaml")
     model, head = wrapper.model, wrapper.model.model[-1]
-    model.txt_feats, model.pe, head.nc, model.names = text, text, len(names), names
+    head.nc, model.names = len(names), names
+    setattr(model, "pe" if "yoloe" in str(design) else "txt_feats", text)
     if design is None:
         model.load_state_dict(load_file(data / "models/world_n.safetensors"), strict=False)
     else:
@@ -43,7 +46,9 @@ def _give_life(model, images: list[Path]) -> None:
     """Fresh weights see nothing, which would spare both sides the work after the network."""
     import torch
 
-    batch = torch.from_numpy(cv2.dnn.blobFromImages([cv2.imread(str(x)) for x in images], 1 / 255, (640, 640)))
+    batch = torch.from_numpy(
+        cv2.dnn.blobFromImages([cv2.imread(str(x)) for x in images], 1 / 255, (640, 640))
+    )
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = None
@@ -59,12 +64,19 @@ def _give_life(model, images: list[Path]) -> None:
 def exported(data: Path, source: Path, kind: str, size: int = 640) -> Path:
     """`kind` is onnx, onnx-int8, openvino or openvino-int8, all by Ultralytics' own exporter and defaults."""
     runtime, _, int8 = kind.partition("-")
-    target = source.with_name(f"{source.stem}-{size}-{kind}" + (".onnx" if runtime == "onnx" else "_openvino_model"))
+    target = source.with_name(
+        f"{source.stem}-{size}-{kind}" + (".onnx" if runtime == "onnx" else "_openvino_model")
+    )
     if not target.exists():
         from ultralytics import YOLO
 
         options = {"quantize": 8, "data": str(_calibration_set(data, source))} if int8 else {}
-        shutil.move(YOLO(source).export(format=runtime, imgsz=size, opset=17 if runtime == "onnx" else None, **options), target)
+        shutil.move(
+            YOLO(source).export(
+                format=runtime, imgsz=size, opset=17 if runtime == "onnx" else None, **options
+            ),
+            target,
+        )
     return target
 
 
@@ -79,5 +91,7 @@ def _calibration_set(data: Path, source: Path) -> Path:
         shutil.copyfile(data / "coco/images" / image["file_name"], folder / "images" / image["file_name"])
         (folder / "labels" / image["file_name"]).with_suffix(".txt").write_text("0 0.5 0.5 1 1")
     names = list(YOLO(source).names.values())
-    (folder / "data.yaml").write_text(json.dumps({"path": str(folder), "train": "images", "val": "images", "names": names}))
+    (folder / "data.yaml").write_text(
+        json.dumps({"path": str(folder), "train": "images", "val": "images", "names": names})
+    )
     return folder / "data.yaml"

@@ -26,9 +26,15 @@ def stand_in(data: Path, work: Path, name: str, everyone: bool) -> list[Contende
     if everyone:
         source = peers.checkpoint(data, work / f"peers/{name}.pt", name)
         found.append(Contender("Ultralytics PyTorch", source, False))
-        found += [Contender(f"Ultralytics {title}", peers.exported(data, source, kind), False) for kind, title in PEERS.items()]
+        found += [
+            Contender(f"Ultralytics {title}", peers.exported(data, source, kind), False)
+            for kind, title in PEERS.items()
+        ]
     settings = OURS if everyone else {"FP32": {}}
-    return found + [Contender(f"edgecal {title}", calibrated(data, work, name, **x), True) for title, x in settings.items()]
+    return found + [
+        Contender(f"edgecal {title}", calibrated(data, work, name, **x), True)
+        for title, x in settings.items()
+    ]
 
 
 def random_weights(data: Path, work: Path, scale: str, size: int) -> list[Contender]:
@@ -51,8 +57,15 @@ def mean_ap(race: Race, contender: Contender, data: Path, work: Path) -> str:
     test, results = sdk.read_dataset(data / "coco/test.json"), work / f"{contender.model.stem}.results.json"
     if not results.exists():
         rows = [
-            {"image_id": image, "category_id": test.class_ids[int(c)], "bbox": [x, y, x2 - x, y2 - y], "score": score}
-            for image, (_, found) in zip(test.image_ids, race.run(contender.name, test.image_paths, 0.001), strict=True)
+            {
+                "image_id": image,
+                "category_id": test.class_ids[int(c)],
+                "bbox": [x, y, x2 - x, y2 - y],
+                "score": score,
+            }
+            for image, (_, found) in zip(
+                test.image_ids, race.run(contender.name, test.image_paths, 0.001), strict=True
+            )
             for x, y, x2, y2, score, c in found.tolist()
             if c < len(test.class_ids)
         ]
@@ -65,7 +78,18 @@ def report(title: str, contenders: list[Contender], options, frames: int, with_a
     with Race(contenders) as race:
         timings = [race.time(images, threshold) for threshold in (0.25, 0.001)]
         rows = [
-            [x.name, *(cell for t in timings for cell in (f"{t[x.name][0]:.1f}", f"{t[REFERENCE][0] / t[x.name][0]:.2f}x", f"{t[x.name][1]:.1f}"))]
+            [
+                x.name,
+                *(
+                    cell
+                    for t in timings
+                    for cell in (
+                        f"{t[x.name][0]:.1f}",
+                        f"{t[REFERENCE][0] / t[x.name][0]:.2f}x",
+                        f"{t[x.name][1]:.1f}",
+                    )
+                ),
+            ]
             + ([mean_ap(race, x, options.data, options.work)] if with_ap else [])
             for x in contenders
         ]

@@ -9,7 +9,7 @@ import onnx
 
 from edgecal.exporters import candidates
 from edgecal.exporters.attention import rewrite_attention
-from edgecal.exporters.body import split_convolutions, take_camera_frames
+from edgecal.exporters.body import convolve_before_upsampling, split_convolutions, take_camera_frames
 from edgecal.exporters.builder import Builder
 from edgecal.exporters.context import FEATURES
 from edgecal.exporters.graph import opset_of, rebuild, simplify
@@ -19,6 +19,7 @@ from edgecal.exporters.layouts import BOXES, SCORES, Grid, from_distances
 from edgecal.exporters.options import DEFAULT_NMS_ROUNDS, GraphOptions
 from edgecal.exporters.precision import to_fp16
 from edgecal.exporters.source import Source
+from edgecal.exporters.sparse_head import from_sparse_head
 from edgecal.exporters.tail import add_tail
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.identity import Identity
@@ -48,6 +49,8 @@ def assemble(
     body = rewrite_attention(body, identity.input_size, for_cpu)
     if for_cpu:
         body = split_convolutions(body)
+    if for_cpu and precision != "int8":
+        body = convolve_before_upsampling(body)
     # In FP16, weights divided by 255 would lose their digits.
     body = take_camera_frames(body, identity, for_cpu, fold=precision != "fp16")
     try:
@@ -67,7 +70,7 @@ def assemble(
     if head is None:
         found = candidates.from_outputs(graph, grid, source.layout.classes, identity.budget)
     else:
-        choose = candidates.from_sparse_head if for_cpu else candidates.from_dense_head
+        choose = from_sparse_head if for_cpu else candidates.from_dense_head
         found = choose(graph, head, grid, identity.budget)
     add_tail(
         graph, found, identity, target, options.nms_rounds or DEFAULT_NMS_ROUNDS, not options.no_calibration

@@ -5,6 +5,7 @@ Exporters write that with five-dimensional tensors and often Einsum, which edge 
 with one pixels-by-prompts matrix that outgrows the cache at large vocabularies.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,16 +31,12 @@ class Attention:
     output: str
 
 
-def largest_products(rows: Value, matrix: np.ndarray, count: int, in_pieces: bool) -> Value:
-    """The maximum of each row of `rows @ matrix`. `rows` is (..., count, channels)."""
-    graph = rows.graph
-    pieces = min(-(-count * matrix.size // matrix.shape[-2] // _CACHED_FLOATS), count) if in_pieces else 1
-    if pieces == 1:
-        return (rows @ matrix).max(-1)
+def row_maxima(rows: Value, product: Callable[[Value], Value], count: int, width: int) -> Value:
+    """The maximum of each row of `product(rows)`, taken in pieces. It has `count` rows of `width` floats."""
+    graph, pieces = rows.graph, min(-(-count * width // _CACHED_FLOATS), count)
     lengths = [len(piece) for piece in np.array_split(np.arange(count), pieces)]
-    return graph.concat(
-        [(x @ matrix).max(-1) for x in graph.ops("Split", pieces, rows, lengths, axis=-2)], -1
-    )
+    parts = rows.split(*lengths, axis=-2) if pieces > 1 else [rows]
+    return graph.concat([product(part).max(-1) for part in parts], -1)
 
 
 def rewrite_attention(model: onnx.ModelProto, input_size: tuple[int, int], for_cpu: bool) -> onnx.ModelProto:
@@ -59,9 +56,13 @@ def rewrite_attention(model: onnx.ModelProto, input_size: tuple[int, int], for_c
 def _build(
     graph: Builder, attention: Attention, channels: int, size: tuple[int, int], for_cpu: bool
 ) -> Value:
-    heads, depth, _ = attention.guide.shape
+    heads, depth, prompts = attention.guide.shape
     pixels = graph.value(attention.features).reshape(0, heads, depth, -1).transpose(0, 1, 3, 2)
-    gate = largest_products(pixels, attention.guide, size[0] * size[1], for_cpu).reshape(0, heads, *size)
+    if for_cpu:
+        gate = row_maxima(pixels, lambda x: x @ attention.guide, size[0] * size[1], heads * prompts)
+    else:
+        gate = (pixels @ attention.guide).max(-1)
+    gate = gate.reshape(0, heads, *size)
     for operator, constant in attention.steps:
         gate = gate.op(operator) if constant is None else gate.op(operator, constant.reshape(1, -1, 1, 1))
     if for_cpu:

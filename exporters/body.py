@@ -56,6 +56,28 @@ def split_convolutions(model: onnx.ModelProto) -> onnx.ModelProto:
     return rebuild(model, graph, replace=replace)
 
 
+def convolve_before_upsampling(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A 1x1 convolution of an upsampled map joined to another takes the first before it is four times as large."""
+    index, graph, replace = Index(model), Builder("edgecal/upsample", opset_of(model)), {}
+    for name in index.producer:
+        convolution = index.plain_conv(name)
+        join = index.made_by(convolution[0].input[0], "Concat") if convolution else None
+        resize = index.made_by(join.input[0], "Resize") if join and len(join.input) == 2 else None
+        if not (convolution and join and resize) or attribute(resize, "mode", b"nearest") != b"nearest":
+            continue
+        node, weights, bias = convolution
+        by_scales = len(resize.input) == 3 and resize.input[2] in index.constants
+        coarse = index.shape(resize.input[0])[1:2]
+        pointwise = weights.shape[2:] == (1, 1) and attribute(node, "strides", [1, 1]) == [1, 1]
+        if by_scales and pointwise and any(coarse) and attribute(join, "axis") == 1:
+            small = graph.value(resize.input[0]).op("Conv", weights[:, : coarse[0]])
+            large = small.op("Resize", None, graph.value(resize.input[2]), **attributes(resize))
+            replace[name] = (
+                graph.value(join.input[1]).op("Conv", weights[:, coarse[0] :], bias) + large
+            ).name
+    return rebuild(model, graph, replace=replace)
+
+
 def _channel_ranges(index: Index, node: onnx.NodeProto, name: str) -> dict[str, tuple[int, int]]:
     if node.op_type == "Split" and attribute(node, "axis") == 1:
         widths = [index.shape(output)[1:2] for output in node.output]

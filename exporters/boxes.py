@@ -1,5 +1,7 @@
 """Box geometry in the graph. Boxes are (n, 4) as x1, y1, x2, y2."""
 
+from dataclasses import dataclass
+
 from edgecal.exporters.builder import Value
 
 # Keeps the IoU of two empty boxes at zero.
@@ -7,21 +9,26 @@ TINY_AREA = 1e-9
 
 
 def areas(boxes: Value) -> Value:
-    sides = boxes.slice(2, 4, axis=1) - boxes.slice(0, 2, axis=1)
-    return sides.take(0, axis=1) * sides.take(1, axis=1)
-
-
-def intersections(rows: Value, columns: Value) -> Value:
-    """The area that each of `rows` shares with each of `columns`, as (rows, columns)."""
-    graph = rows.graph
-    ours = graph.ops("Split", 4, rows, [1] * 4, axis=1)
-    theirs = graph.ops("Split", 4, columns.transpose(1, 0), [1] * 4, axis=0)
-    width, height = (
-        (ours[axis + 2].op("Min", theirs[axis + 2]) - ours[axis].op("Max", theirs[axis])).op("Relu")
-        for axis in (0, 1)
-    )
+    """As a column, (n, 1)."""
+    low, high = boxes.split(2, 2, axis=1)
+    width, height = (high - low).split(1, 1, axis=1)
     return width * height
 
 
-def ious(shared: Value, row_areas: Value, column_areas: Value) -> Value:
-    return shared / ((row_areas + TINY_AREA).unsqueeze(1) + column_areas - shared)
+@dataclass(frozen=True)
+class Overlaps:
+    """Of each of some boxes with each of others, as (rows, columns)."""
+
+    iou: Value
+    shared: Value
+    column_areas: Value
+    """(1, columns)."""
+
+    @classmethod
+    def of(cls, rows: Value, columns: Value) -> "Overlaps":
+        left, top, right, bottom = rows.split(1, 1, 1, 1, axis=1)
+        their_left, their_top, their_right, their_bottom = columns.transpose(1, 0).split(1, 1, 1, 1, axis=0)
+        width = (right.op("Min", their_right) - left.op("Max", their_left)).op("Relu")
+        shared = width * (bottom.op("Min", their_bottom) - top.op("Max", their_top)).op("Relu")
+        theirs = areas(columns).reshape(1, -1) + TINY_AREA
+        return cls(shared / ((right - left) * (bottom - top) + theirs - shared), shared, theirs)

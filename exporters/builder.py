@@ -72,6 +72,9 @@ class Value:
     def slice(self, start: int, stop: int, axis: int = 0) -> "Value":
         return self.op("Slice", [start], [stop], [axis])
 
+    def split(self, *lengths: int, axis: int = 0) -> "list[Value]":
+        return self.graph.ops("Split", len(lengths), self, lengths, axis=axis)
+
     def clip(self, low: float, high: float) -> "Value":
         return self.op("Clip", float(low), float(high))
 

@@ -4,12 +4,12 @@ A feature may look at higher-ranked survivors and at any candidate, but never at
 survivor. That lets the runtime skip survivors which cannot reach the threshold.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from edgecal.exporters.boxes import TINY_AREA, areas, intersections, ious
+from edgecal.exporters.boxes import TINY_AREA, Overlaps
 from edgecal.exporters.builder import Builder, Value
 
 # Computed from the survivors alone, so a results file has them too.
@@ -38,31 +38,59 @@ class Boxes:
         return Boxes(*(column.take(rows) for column in vars(self).values()))
 
 
-def survivor_features(survivors: Boxes) -> list[Value]:
-    """SURVIVOR_FEATURES, each (n,)."""
-    area = areas(survivors.xyxy)
-    ahead = survivors.ranks < survivors.ranks.unsqueeze(1)
-    same_class = survivors.classes.unsqueeze(1).op("Equal", survivors.classes)
-    peers = (ahead & same_class).cast()
-    shared = intersections(survivors.xyxy, survivors.xyxy)
-    iou, scores = ious(shared, area, area), survivors.logits.sigmoid()
+@dataclass(frozen=True)
+class Pairs:
+    """Other boxes in the rows, against the survivors in the columns."""
+
+    overlaps: Overlaps
+    same_class: Value
+    ranks: Value
+    """(rows, 1)."""
+    scores: Value
+    """(rows, 1)."""
+
+    @classmethod
+    def of(cls, others: Boxes, survivors: Boxes) -> "Pairs":
+        return cls(
+            Overlaps.of(others.xyxy, survivors.xyxy),
+            others.classes.unsqueeze(1).op("Equal", survivors.classes).cast(),
+            others.ranks.unsqueeze(1),
+            others.logits.unsqueeze(1).op("Sigmoid"),
+        )
+
+    def take(self, rows: Value) -> "Pairs":
+        """Cheaper than comparing those rows afresh: on a CPU, the number of nodes is what costs."""
+        overlaps = replace(
+            self.overlaps, iou=self.overlaps.iou.take(rows), shared=self.overlaps.shared.take(rows)
+        )
+        return Pairs(overlaps, *(table.take(rows) for table in (self.same_class, self.ranks, self.scores)))
+
+
+def survivor_features(pairs: Pairs, survivors: Boxes) -> list[Value]:
+    """SURVIVOR_FEATURES, each (1, n), from the survivors against themselves."""
+    overlaps, ahead = pairs.overlaps, (pairs.ranks < survivors.ranks).cast()
+    peers = ahead * pairs.same_class
     return [
-        (iou * peers).max(1),
-        (shared * peers * scores).max(1) / (area + TINY_AREA),
-        (peers.sum(1).clip(0, _HIGHEST_RANK) + 1.0).op("Log"),
-        (iou * (ahead.cast() - peers) * scores).max(1),
+        (overlaps.iou * peers).max(0, keepdims=True),
+        (overlaps.shared * peers * pairs.scores).max(0, keepdims=True) / overlaps.column_areas,
+        (peers.sum(0, keepdims=True).clip(0, _HIGHEST_RANK) + 1.0).op("Log"),
+        (overlaps.iou * (ahead - peers) * pairs.scores).max(0, keepdims=True),
     ]
 
 
-def graph_features(survivors: Boxes, candidates: Boxes, anchor_best: Value, nms_iou: float) -> list[Value]:
-    """GRAPH_FEATURES, each (n,). `anchor_best` is the best logit of any class at each survivor's anchor."""
-    iou = ious(intersections(survivors.xyxy, candidates.xyxy), areas(survivors.xyxy), areas(candidates.xyxy))
-    behind = candidates.ranks > survivors.ranks.unsqueeze(1)
-    same_class = survivors.classes.unsqueeze(1).op("Equal", candidates.classes)
-    suppressed = (behind & same_class & (iou > nms_iou)).cast() * candidates.logits.sigmoid()
-    mass = suppressed.sum(1)
-    mean_iou = (suppressed * iou).sum(1) / (mass + TINY_AREA)
-    return [(mass / survivors.logits.sigmoid() + 1.0).op("Log"), mean_iou, anchor_best - survivors.logits]
+def graph_features(pairs: Pairs, survivors: Boxes, anchor_best: Value, nms_iou: float) -> list[Value]:
+    """GRAPH_FEATURES, each (1, n), from the candidates against the survivors.
+
+    `anchor_best` is the best logit of any class at each survivor's anchor.
+    """
+    iou = pairs.overlaps.iou
+    suppressed = ((pairs.ranks > survivors.ranks) & (iou > nms_iou)).cast() * pairs.same_class * pairs.scores
+    mass = suppressed.sum(0, keepdims=True)
+    return [
+        (mass / (survivors.logits.op("Sigmoid") + TINY_AREA) + 1.0).op("Log"),
+        (suppressed * iou).sum(0, keepdims=True) / (mass + TINY_AREA),
+        (anchor_best - survivors.logits).unsqueeze(0),
+    ]
 
 
 def survivor_features_model() -> onnx.ModelProto:
@@ -71,6 +99,8 @@ def survivor_features_model() -> onnx.ModelProto:
     boxes = Boxes(
         graph.input("xyxy", ["n", 4]), *(graph.input(n, ["n"]) for n in ("classes", "logits", "ranks"))
     )
-    for name, feature in zip(SURVIVOR_FEATURES, survivor_features(boxes), strict=True):
-        graph.output(name, feature, ["n"], np.float32)
+    for name, feature in zip(
+        SURVIVOR_FEATURES, survivor_features(Pairs.of(boxes, boxes), boxes), strict=True
+    ):
+        graph.output(name, feature.reshape(-1), ["n"], np.float32)
     return graph.model()

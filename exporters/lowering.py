@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from edgecal.exporters.builder import Value
 from edgecal.runtime import table_inputs as names
 from edgecal.runtime.tables import MAX_SIZES, PROBABILITY_MARGIN, SMALLEST_SIZE
@@ -10,23 +12,20 @@ from edgecal.runtime.tables import MAX_SIZES, PROBABILITY_MARGIN, SMALLEST_SIZE
 def calibrated_logits(
     inputs: Mapping[str, Value], logits: Value, classes: Value, size: Value, context: Value
 ) -> Value:
-    """`classes` are int64 (n,), `logits` and `size` (n,), and `context` is (n, features)."""
-    graph = logits.graph
-    in_probability, blended = (inputs[names.MODES].take([index]) > 0.5 for index in (0, 1))
-
-    scaled = logits / inputs[names.TEMPERATURE]
-    scaled = scaled + _curves(context.unsqueeze(2), inputs[names.CONTEXT_TABLE]).sum(1)
-    score = in_probability.where(scaled.sigmoid(), scaled)
-    per_size = _curves(score.unsqueeze(1, 2), inputs[names.SCORE_TABLE].take(classes, axis=1))
+    """`classes` are int64 (n,), `logits` (n,), `size` (n, 1) and `context` (n, features)."""
+    in_probability, blended = (inputs[names.MODES] > 0.5).split(1, 1)
+    offsets = _curves(context.unsqueeze(2), inputs[names.CONTEXT_TABLE]).sum(-1)
+    evidence = (logits / inputs[names.TEMPERATURE] + offsets).reshape(-1, 1, 1)
+    score = in_probability.where(evidence.sigmoid(), evidence)
+    per_size = _curves(score, inputs[names.SCORE_TABLE].take(classes, axis=1))
 
     position = blended.where(size.op("Max", SMALLEST_SIZE).op("Log"), size)
-    size_table = inputs[names.SIZE_TABLE].take(classes, axis=1)
-    from_here_on = _ramp(position.unsqueeze(1), size_table.take(0), size_table.take(1))
-    later = graph.concat([from_here_on.slice(1, MAX_SIZES, axis=1), size.unsqueeze(1) * 0.0], axis=1)
-    surface = (per_size * (from_here_on - later)).sum(1)
+    from_here_on = _ramp(position, *inputs[names.SIZE_TABLE].take(classes, axis=1).split(1, 1))
+    # A curve's weight is its own ramp less the next one's.
+    surface = (per_size * (from_here_on @ (np.eye(MAX_SIZES) - np.eye(MAX_SIZES, k=-1)))).sum(-1)
 
-    total = in_probability.where(surface.logit(PROBABILITY_MARGIN), surface)
-    return total * inputs[names.RESIDUAL].take([0]) + inputs[names.RESIDUAL].take([1])
+    slope, offset = inputs[names.RESIDUAL].split(1, 1)
+    return (in_probability.where(surface.logit(PROBABILITY_MARGIN), surface) * slope + offset).reshape(-1)
 
 
 def _ramp(x: Value, start: Value, steepness: Value) -> Value:
@@ -34,4 +33,5 @@ def _ramp(x: Value, start: Value, steepness: Value) -> Value:
 
 
 def _curves(x: Value, table: Value) -> Value:
-    return (_ramp(x, table.take(0), table.take(1)) * table.take(2)).sum(-1)
+    start, steepness, rise = table.split(1, 1, 1)
+    return (_ramp(x, start, steepness) * rise).sum(-1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgecal.exporters.boxes import areas, intersections, ious
+from edgecal.exporters.boxes import Overlaps
 from edgecal.exporters.builder import Value
 from edgecal.exporters.candidates import Candidates
 from edgecal.runtime.identity import Budget
@@ -42,10 +42,10 @@ def nms_by_rounds(candidates: Candidates, budget: Budget, rounds: int) -> tuple[
     greedy NMS's answer, its only fixed point, so a round that changes nothing proves the result.
     """
     graph, count = candidates.logits.graph, budget.candidates
-    area, classes = areas(candidates.xyxy), candidates.classes.cast()
+    classes = candidates.classes.cast()
     rank = graph.constant(np.arange(float(count)))
     real = candidates.logits > EMPTY
-    overlapping = ious(intersections(candidates.xyxy, candidates.xyxy), area, area) > budget.nms_iou
+    overlapping = Overlaps.of(candidates.xyxy, candidates.xyxy).iou > budget.nms_iou
     rivals = classes.unsqueeze(1).op("Equal", classes) & (rank.unsqueeze(1) < rank)
     suppresses = (overlapping & rivals & real).cast()
     before = kept = graph.input(NMS_START, (1, count))

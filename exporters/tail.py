@@ -1,11 +1,13 @@
 """From candidates to the graph's outputs: NMS, features, calibration, threshold and order."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from edgecal.exporters.boxes import areas
 from edgecal.exporters.builder import Builder, Value
 from edgecal.exporters.candidates import Candidates
-from edgecal.exporters.context import FEATURES, Boxes, graph_features, survivor_features
+from edgecal.exporters.context import FEATURES, Boxes, Pairs, graph_features, survivor_features
 from edgecal.exporters.lowering import calibrated_logits
 from edgecal.exporters.nms import leading_rows, nms_by_operator, nms_by_rounds
 from edgecal.runtime import spec as tensors
@@ -48,13 +50,15 @@ def add_tail(
     class_ids = found.classes.take(rows)
     if calibrate:
         graph.prefix = tensors.CALIBRATION_NODES
-        features = survivor_features(survivors)
-        features += graph_features(survivors, candidates, found.anchor_best.take(rows), budget.nms_iou)
-        context = graph.concat([feature.unsqueeze(1) for feature in features], axis=1)
+        pairs = Pairs.of(candidates, survivors)
+        among_survivors = replace(pairs.take(rows), ranks=survivors.ranks.unsqueeze(1))
+        features = survivor_features(among_survivors, survivors)
+        features += graph_features(pairs, survivors, found.anchor_best.take(rows), budget.nms_iou)
+        context = graph.concat(features).transpose(1, 0)
         logits = calibrated_logits(tables, survivors.logits, class_ids, size, context)
         graph.prefix = tensors.TAIL_NODES
     else:
-        logits, context = survivors.logits, size.unsqueeze(1) * np.zeros(len(FEATURES))
+        logits, context = survivors.logits, size * np.zeros(len(FEATURES))
     confidence = logits.sigmoid()
     passing = confidence.op("GreaterOrEqual", thresholds.take(class_ids)) & (survivors.logits > EMPTY)
 
@@ -72,7 +76,7 @@ def add_tail(
     keys = passing.where(logits, _LAST).unsqueeze(1)
     order = in_full(keys, _LAST).reshape(-1).top(budget.survivors)[1]
     ordered = in_full(passing.unsqueeze(1).where(detections, 0.0), 0.0).take(order)
-    raw = in_full(graph.concat([table(survivors.classes, survivors.logits, size), context], axis=1), EMPTY)
+    raw = in_full(graph.concat([table(survivors.classes, survivors.logits), size, context], axis=1), EMPTY)
     graph.output(tensors.DETECTIONS, ordered.unsqueeze(0), (1, budget.survivors, 7))
     graph.output(tensors.COUNT, passing.cast().sum(0, keepdims=True).cast(np.int32), (1,), np.int32)
     graph.output(tensors.SURVIVORS, raw.unsqueeze(0), (1, budget.survivors, 7 + len(FEATURES)))

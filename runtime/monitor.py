@@ -14,6 +14,8 @@ from edgecal.runtime.regressor import Adaptation, Regressor
 from edgecal.runtime.spec import ModelSpec
 from edgecal.runtime.statistics import frame_traits, look_at
 
+# A look costs over 1% of a fast frame, and neighbouring frames say much the same.
+FRAMES_PER_LOOK = 2
 _FRAMES_PER_DECISION = 10
 VOID = "Stored thresholds no longer carry their guarantee"
 
@@ -22,7 +24,7 @@ class Monitor:
     def __init__(self, spec: ModelSpec, adapt: bool) -> None:
         if adapt and spec.regressor is None:
             raise EdgecalError("Adapting needs a regressor in the model. Export it with --regressor.")
-        self._spec, self._window = spec, Window()
+        self._spec, self._window, self._frames = spec, Window(), 0
         self._regressor = Regressor(spec.regressor) if adapt and spec.regressor else None
         self.follow(spec.calibrator)
 
@@ -34,6 +36,9 @@ class Monitor:
 
     def see(self, frame: Letterboxed, outputs: Mapping[str, np.ndarray]) -> bool:
         """Take in one frame. True if `adaptation` has just changed."""
+        self._frames += 1
+        if self._frames % FRAMES_PER_LOOK:
+            return False
         appearance, thumbnail = look_at(frame)
         if not self._window.is_new(thumbnail):
             return False

@@ -49,7 +49,9 @@ def _compression(pixels: np.ndarray, quality: float, _: np.random.Generator) -> 
 
 def _pixelation(pixels: np.ndarray, block: float, _: np.random.Generator) -> np.ndarray:
     height, width = pixels.shape[:2]
-    small = cv2.resize(pixels, (max(int(width / block), 1), max(int(height / block), 1)), interpolation=cv2.INTER_AREA)
+    small = cv2.resize(
+        pixels, (max(int(width / block), 1), max(int(height / block), 1)), interpolation=cv2.INTER_AREA
+    )
     return cv2.resize(small, (width, height), interpolation=cv2.INTER_NEAREST)
 
 

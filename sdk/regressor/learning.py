@@ -163,7 +163,9 @@ def summarise(trials: Sequence[Trial]) -> dict[str, Any]:
         "abstained": float(by_domain([not trial.decision.active for trial in trials]).mean()),
         "harmed": float((change > HARM).mean()),
     }
-    return figures | {"validated": bool(change.mean() < -_LEAST_GAIN and (change > HARM).mean() <= _MOST_HARMED)}
+    return figures | {
+        "validated": bool(change.mean() < -_LEAST_GAIN and (change > HARM).mean() <= _MOST_HARMED)
+    }
 
 
 def whole_runs(sets: Sequence[ImageSet]) -> list[ImageSet]:

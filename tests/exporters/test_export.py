@@ -6,7 +6,7 @@ import pytest
 from support import DEMO_MODEL, as_rows, assert_same, frame, source_detections
 
 from edgecal import sdk
-from edgecal.exporters import candidates
+from edgecal.exporters import sparse_head
 from edgecal.runtime import Calibrator, Detector, EdgecalError, Run
 from edgecal.runtime.letterbox import as_float_input, letterbox
 from edgecal.runtime.tables import sigmoid
@@ -59,8 +59,8 @@ def test_node_names_do_not_matter(tmp_path, calibrator):
 
 
 def test_a_wrong_rewrite_is_caught_before_anything_is_written(tmp_path, monkeypatch):
-    honest = candidates.expected_distances
-    monkeypatch.setattr(candidates, "expected_distances", lambda *arguments: honest(*arguments) * 1.01)
+    honest = sparse_head.expected_distances
+    monkeypatch.setattr(sparse_head, "expected_distances", lambda *arguments: honest(*arguments) * 1.01)
     with pytest.raises(EdgecalError, match="failed its check"):
         sdk.export(DEMO_MODEL, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -13,6 +13,7 @@ from edgecal import sdk
 from edgecal.runtime import Calibrator, Detector, EdgecalError
 from edgecal.runtime.calibrator import Thresholds
 from edgecal.runtime.drift import Window
+from edgecal.runtime.monitor import FRAMES_PER_LOOK
 from edgecal.runtime.regressor import RegressorInfo, tables_digest
 from edgecal.runtime.statistics import THUMBNAIL_LENGTH, TRAITS, run_statistics
 from edgecal.runtime.tables import logit
@@ -20,7 +21,7 @@ from edgecal.sdk.regressor.conversion import to_onnx
 
 
 def watch(detector, count, change=lambda pixels: pixels, threshold=None):
-    for seed in range(count):
+    for seed in np.repeat(range(count), FRAMES_PER_LOOK):
         detector(change(frame(seed)), threshold)
     return detector
 
@@ -44,7 +45,7 @@ def test_frames_like_the_calibration_data_raise_no_alarm(calibrated):
 @pytest.mark.parametrize("threshold", [0.001, 0.9])
 def test_the_device_sees_what_collect_saw_at_any_threshold(calibrated, scenes, run, threshold):
     detector = Detector(calibrated)
-    for name in run.image_names:
+    for name in np.repeat(run.image_names, FRAMES_PER_LOOK):
         detector(scenes.parent / "images" / name, threshold, classes=["star"])
     histograms, traits = run_statistics(run)
     summary = detector._monitor._window.summary()

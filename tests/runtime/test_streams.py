@@ -22,7 +22,7 @@ def clip(tmp_path):
 
 
 def test_the_iterator_keeps_order_and_raises_in_turn(calibrated, tmp_path):
-    detector, frames = Detector(calibrated), [frame(seed) for seed in range(5)]
+    detector, frames = Detector(calibrated), [frame(seed) for seed in range(15)]
     results = detector.stream([*frames, tmp_path / "absent.jpg"], 0.1)
     for index, pixels in enumerate(frames):
         result = next(results)
@@ -36,7 +36,7 @@ def test_the_iterator_keeps_order_and_raises_in_turn(calibrated, tmp_path):
 def test_a_generator_may_reuse_its_buffer(calibrated):
     def camera():
         buffer = np.empty((100, 100, 3), np.uint8)
-        for seed in range(6):
+        for seed in range(20):
             buffer[...] = frame(seed)[:100, :100]
             yield buffer
 

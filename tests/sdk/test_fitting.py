@@ -14,7 +14,7 @@ from edgecal.sdk.matching import Matcher, Target
 from edgecal.sdk.methods import METHODS, box_size
 from edgecal.sdk.methods.samples import Fitted
 from edgecal.sdk.thresholds import Sweep, best_thresholds, guaranteed_threshold
-from edgecal.sdk.validation import CrossValidation, calibrated_scores
+from edgecal.sdk.validation import CrossValidation
 
 
 def test_apply_keeps_every_row_and_agrees_with_evaluate(tmp_path):
@@ -44,9 +44,7 @@ def test_a_calibrator_with_graph_features_still_applies_to_a_results_file(tmp_pa
 
 def test_no_fold_sees_the_images_that_it_scores():
     folds, seen = CrossValidation(Matcher(random_run(0)), Target.parse(0.5)), []
-    folds.scores(
-        lambda samples: seen.append(set(samples.image.tolist())) or Fitted(Tables())
-    )
+    folds.scores(lambda samples: seen.append(set(samples.image.tolist())) or Fitted(Tables()))
     assert all(sum(image not in part for part in seen) == 1 for image in set().union(*seen))
 
 
