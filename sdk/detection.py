@@ -25,7 +25,7 @@ log = logging.getLogger("edgecal")
 
 
 def detect(
-    model: PathLike,
+    model: PathLike | Detector,
     source: PathLike,
     *,
     threshold: Threshold = None,
@@ -48,10 +48,23 @@ def detect(
     to_video = draw is not None and Path(draw).suffix.lower() in VIDEO_SUFFIXES
     for output in (None if jsonl == "-" else jsonl, coco, draw if to_video else None):
         if output is not None:
-            check_output(output, model, calibrator, *([] if frames.live else [source]))
+            check_output(
+                output,
+                None if isinstance(model, Detector) else model,
+                calibrator,
+                *([] if frames.live else [source]),
+            )
     count = found = 0
     with ExitStack() as stack:
-        detector = stack.enter_context(_open(model, calibrator, adapt, backend, threads))
+        detector = (
+            model
+            if isinstance(model, Detector)
+            else stack.enter_context(_open(model, adapt, backend, threads))
+        )
+        if calibrator is not None:
+            if not isinstance(detector, Detector):
+                raise EdgecalError("An ensemble takes no other calibrator. Run 'edgecal tta' again.")
+            detector.load_calibrator(calibrator)
         outputs = [writers.json_lines(jsonl, frames.live)] if jsonl else []
         if coco is not None:
             ids = _category_ids(detector.class_names, dataset, class_map)
@@ -83,19 +96,14 @@ def detect(
     )
 
 
-def _open(
-    model: PathLike, calibrator: PathLike | None, adapt: bool, backend: str | None, threads: int | None
-) -> "Detector | Ensemble":
+def _open(model: PathLike, adapt: bool, backend: str | None, threads: int | None) -> "Detector | Ensemble":
     if Path(model).suffix == ".json":
         from edgecal.runtime.ensemble import Ensemble
 
-        if calibrator or adapt:
-            raise EdgecalError("An ensemble takes no other calibrator, and cannot adapt.")
+        if adapt:
+            raise EdgecalError("An ensemble cannot adapt.")
         return Ensemble(model, backend=backend, threads=threads)
-    detector = Detector(model, backend=backend, threads=threads, adapt=adapt)
-    if calibrator is not None:
-        detector.load_calibrator(calibrator)
-    return detector
+    return Detector(model, backend=backend, threads=threads, adapt=adapt)
 
 
 def _category_ids(names: tuple[str, ...], dataset: Dataset | None, class_map: ClassMap) -> list[Id | None]:

@@ -1,0 +1,125 @@
+"""Time and peak memory of the desktop commands, at the usual size and far beyond it."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from common import arguments, calibrated, print_machine, print_table
+
+from edgecal.runtime import Run
+from edgecal.sdk.runs import join_runs
+
+COPIES = 40
+
+
+def measured(*command: object) -> str:
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "edgecal.cli", *map(str, command)], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"
+
+
+def enlarged(folder: Path, work: Path, copies: int) -> tuple[Path, Path]:
+    """coco_world_n repeated, its scores jittered and each copy's classes moved along 1,203 names."""
+    results, labels = work / f"large-{copies}-detections.json", work / f"large-{copies}.json"
+    if not labels.exists():
+        truth, found = (
+            json.loads((folder / name).read_text()) for name in ("fit.json", "fit_detections.json")
+        )
+        random = np.random.default_rng(0)
+
+        def moved(row: dict, copy: int) -> dict:
+            return row | {
+                "image_id": row["image_id"] * 100 + copy,
+                "category_id": (row["category_id"] + 31 * copy) % 1203 + 1,
+            }
+
+        with results.open("wb") as file:
+            for copy in range(copies):
+                powers = random.uniform(0.97, 1.03, len(found)).tolist()
+                rows = [
+                    moved(row, copy) | {"score": round(row["score"] ** x, 6)}
+                    for row, x in zip(found, powers, strict=True)
+                ]
+                file.write((b"," if copy else b"[") + msgspec.json.encode(rows)[1:-1])
+            file.write(b"]")
+        document = {
+            "categories": [{"id": i, "name": f"class {i}"} for i in range(1, 1204)],
+            "images": [x | {"id": x["id"] * 100 + copy} for copy in range(copies) for x in truth["images"]],
+            "annotations": [moved(row, copy) for copy in range(copies) for row in truth["annotations"]],
+        }
+        labels.write_bytes(msgspec.json.encode(document))
+    return results, labels
+
+
+if __name__ == "__main__":
+    options = arguments(__doc__).parse_args()
+    data, work, folder = options.data, options.work, options.data / "detections/coco_world_n"
+    model = calibrated(data, work)
+    print_machine()
+    if not (work / f"large-{COPIES}.json").exists() and os.fork() == 0:
+        # In a child, so that this process stays small: its size would count towards each command's peak.
+        for copies in (10, COPIES):
+            enlarged(folder, work, copies)
+        os._exit(0)
+    if not (work / f"large-{COPIES}.json").exists():
+        os.wait()
+    columns = []
+    for results, labels in [
+        (folder / "fit_detections.json", folder / "fit.json"),
+        *(enlarged(folder, work, n) for n in (10, COPIES)),
+    ]:
+        given, calibrator = ["--detections", results, "--labels", labels], work / "scale.json"
+        commands = {
+            "fit": ["fit", *given, "-o", calibrator],
+            "apply": ["apply", calibrator, results, "--labels", labels, "-o", work / "scale-out.json"],
+            "evaluate": ["evaluate", *given, "--calibrator", calibrator],
+        }
+        columns.append([measured(*command) for command in commands.values()])
+    print_table(
+        "On results files",
+        ["Detections", "252,048", "2.5 million", "10 million"],
+        list(zip(commands, *columns, strict=True)),
+    )
+
+    usual, large = model.with_suffix(".run.npz"), work / "large.npz"
+    run = Run.load(usual)
+    join_runs([replace(run, image_names=np.char.add(run.image_names, str(copy))) for copy in range(10)]).save(
+        large
+    )
+    rows = [
+        [title, *(measured(*command(path)) for path in (usual, large))]
+        for title, command in {
+            "fit": lambda path: ["fit", path, "-o", work / "scale.json"],
+            "evaluate --html": lambda path: [
+                "evaluate",
+                path,
+                "--calibrator",
+                work / "scale.json",
+                "--html",
+                work / "scale.html",
+            ],
+            "regressor compare": lambda path: ["regressor", "compare", path, path, path],
+            "inspect": lambda path: ["inspect", path],
+        }.items()
+    ]
+    print_table(f"On runs ({len(run.logits):,} logits in the first)", ["Images", "453", "4,530"], rows)
+    sources = [data / f"models/{name}.onnx" for name in ("world_n_coco80", "world_n_1203")]
+    variants = {
+        "export": [],
+        "export --precision int8": ["--precision", "int8", "--images", data / "coco/fit.json"],
+    }
+    rows = [
+        [title, *(measured("export", x, "-o", work / "scale.onnx", *flags) for x in sources)]
+        for title, flags in variants.items()
+    ]
+    print_table("On the stand-in", ["Classes", "80", "1,203"], rows)
