@@ -113,7 +113,8 @@ FROZEN = together(
 METHOD = together(
     option(
         "--method",
-        "splines, size-splines, box-size, isotonic, platt, shared-platt, temperature or temperature-nll. [splines]",
+        "splines, size-splines, box-size, isotonic, platt, shared-platt, "
+        "temperature or temperature-nll. [splines]",
     ),
     CORRECT,
     choice("--criterion", "How box-size picks its bins. [mse]", "mse", "ap", "brier", "log-loss"),

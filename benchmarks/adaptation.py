@@ -73,7 +73,7 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
 
 
 def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
-    """A stream is a full window of clean `test` frames and then 200 frames of the domain's, as a detector samples them."""
+    """A stream is a window of clean `test` frames, then 200 of the domain's, as a detector samples them."""
     random, rows = np.random.default_rng(0), []
     clean = run_statistics(runs["test"]["clean"])[1]
     for name, run in (runs["test"] | runs["other"]).items():

@@ -1,4 +1,4 @@
-"""What each way of calling edgecal costs: start-up, calibration, monitoring, folders, video and the server."""
+"""What each way of calling edgecal costs: start-up, calibration, monitoring, files and the server."""
 
 import json
 import subprocess
@@ -108,7 +108,7 @@ def files(model: Path, paths: list[Path], work: Path) -> None:
 
 
 def server(model: Path, paths: list[Path]) -> None:
-    """32 clients on the same cores, a tenth of the requests malformed, and a calibrator swap in each round."""
+    """32 clients on the same cores, a tenth of the requests malformed, and a calibrator swap per round."""
     calibrator, detector = model.with_suffix(".live.json"), Detector(model)
     calibrator.write_bytes(model.with_suffix(".calibrator.json").read_bytes())
     bodies, expected = [path.read_bytes() for path in paths], [detector(path).to_records() for path in paths]

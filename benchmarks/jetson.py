@@ -1,4 +1,4 @@
-"""On a machine with TensorRT and a GPU: edgecal's engine beside Ultralytics' and trtexec, from one .pt file."""
+"""With TensorRT and a GPU: edgecal's engine beside Ultralytics' and trtexec, from one .pt file."""
 
 import argparse
 import re

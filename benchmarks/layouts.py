@@ -1,4 +1,4 @@
-"""Files from Ultralytics' real exporter through `export`: which head is found, and whether the scores are kept."""
+"""Files from Ultralytics' real exporter through `export`: the head found, and the scores kept."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""Every method beside netcal, and how many labelled images each needs. Fits see only `fit`; figures are on `test`."""
+"""Every method beside netcal, and how many labelled images each needs. Figures are on `test`."""
 
 import time
 from collections.abc import Callable

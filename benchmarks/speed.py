@@ -54,7 +54,8 @@ def random_weights(data: Path, work: Path, scale: str, size: int) -> list[Conten
 
 def mean_ap(race: Race, contender: Contender, data: Path, work: Path) -> str:
     """On all `test` images, at threshold 0.001, from the very calls that were timed."""
-    test, results = sdk.read_dataset(data / "coco/test.json"), work / f"{contender.model.stem}.results.json"
+    test = sdk.read_dataset(data / "coco/test.json")
+    results = work / f"{contender.name} {contender.model.stem}.results.json"
     if not results.exists():
         rows = [
             {
@@ -70,7 +71,8 @@ def mean_ap(race: Race, contender: Contender, data: Path, work: Path) -> str:
             if c < len(test.class_ids)
         ]
         results.write_text(json.dumps(rows))
-    return f"{sdk.evaluate(detections=results, labels=data / 'coco/test.json').data['figures']['raw']['map']['value']:.2f}"
+    figures = sdk.evaluate(detections=results, labels=data / "coco/test.json").data["figures"]
+    return f"{figures['raw']['map']['value']:.2f}"
 
 
 def report(title: str, contenders: list[Contender], options, frames: int, with_ap: bool) -> None:

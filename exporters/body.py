@@ -57,7 +57,7 @@ def split_convolutions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def convolve_before_upsampling(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A 1x1 convolution of an upsampled map joined to another takes the first before it is four times as large."""
+    """Where a 1x1 convolution reads an upsampled map, convolve that map while it is still small."""
     index, graph, replace = Index(model), Builder("edgecal/upsample", opset_of(model)), {}
     for name in index.producer:
         convolution = index.plain_conv(name)

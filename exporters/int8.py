@@ -30,7 +30,7 @@ def to_int8(
     frames: Sequence[np.ndarray],
     target: Target,
 ) -> tuple[onnx.ModelProto, str]:
-    """The body up to `ends` in INT8, and a hash of its ranges. `scored` is the body with its scores and boxes."""
+    """The body up to `ends` in INT8, and a hash of its ranges. `scored` also gives scores and boxes."""
     body = rebuild(body, outputs=ends)
     quantiser = Quantiser(body, frames, target)
     judge = _Judge(quantiser, scored, frames[:: max(len(frames) // _TRIAL_FRAMES, 1)][:_TRIAL_FRAMES])

@@ -39,10 +39,12 @@ class Quantiser:
         every_input = dict.fromkeys(name for _, name in self._integer_reads(self.convolutions))
         observed = observe(body, list(every_input), list(self.convolutions.values()), frames)
         self.weights = {
-            name: round_weights(*map(index.constant, node.input[1:]), observed.moments.get(name))
+            name: round_weights(
+                index.constant(node.input[1]), index.constant(node.input[2]), observed.moments.get(name)
+            )
             for name, node in self.convolutions.items()
         }
-        self.scales = {}
+        self.scales: dict[str, Scale] = {}
         for group in self._groups(list(every_input)):
             values, counts = (
                 np.concatenate(column) for column in zip(*map(observed.values.get, group), strict=True)
@@ -101,7 +103,7 @@ class Quantiser:
         for node in reversed(index.nodes):
             name = node.output[0]
             before = index.before_silu(name)
-            if self.target == "cpu" and before in integer:
+            if self.target == "cpu" and before and before in integer:
                 gate = next(x for x in node.input if x != before)
                 reads += [(name, before), (name, gate), (gate, before), ("", name)]
             elif name in integer:

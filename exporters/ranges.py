@@ -106,7 +106,7 @@ def round_weights(
 
 def _windows(tensor: np.ndarray, kernel: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     tensor = np.pad(tensor, [(0, 0), *((side // 2, side // 2) for side in kernel)])
-    views = np.lib.stride_tricks.sliding_window_view(tensor, kernel, axis=(1, 2))  # type: ignore[call-overload]
+    views = np.lib.stride_tricks.sliding_window_view(tensor, kernel, axis=(1, 2))
     rows, columns = (random.integers(side, size=_WINDOWS_PER_FRAME) for side in views.shape[1:3])
     picked = views[:, rows, columns].swapaxes(0, 1).reshape(_WINDOWS_PER_FRAME, -1)
     return np.column_stack([picked, np.ones(_WINDOWS_PER_FRAME, np.float32)])

@@ -86,7 +86,8 @@ def _text_embeddings(
     if len(inputs) != 1 or file is None:
         extra = ", ".join(info.name for info in inputs) or "nothing"
         raise EdgecalError(
-            f"Besides the image, {path} takes {extra}. --text-embeddings FILE.npy fills exactly one such input."
+            f"Besides the image, {path} takes {extra}. "
+            "--text-embeddings FILE.npy fills exactly one such input."
         )
     try:
         embeddings = np.load(file, allow_pickle=False).astype(np.float32)

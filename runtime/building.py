@@ -46,7 +46,8 @@ def build(
     report = Report(
         {"verdict": UNVERIFIED},
         [
-            f"Unverified: there is no GPU here, or no cuda-bindings. On the device, run: edgecal verify {model} {output}"
+            "Unverified: there is no GPU here, or no cuda-bindings. "
+            f"On the device, run: edgecal verify {model} {output}"
         ],
     )
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".building") as folder:
@@ -92,7 +93,10 @@ def _serialise(
     if plan is None:
         advice = "If memory ran out, lower --workspace; if no tactic fitted, raise it."
         if spec.precision == "int8" and (10, 3) <= nvidia.version_of(library) < (10, 7):
-            advice = "INT8 with a TopK tail is reported to fail before TensorRT 10.7: upgrade, or use --precision fp16."
+            advice = (
+                "INT8 with a TopK tail is reported to fail before TensorRT 10.7: "
+                "upgrade, or use --precision fp16."
+            )
         raise EdgecalError(
             f"{nvidia.describe(library)} could not build the engine: {logger.take_errors()}. {advice}"
         )

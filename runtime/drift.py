@@ -84,7 +84,10 @@ def drift_reference(histograms: np.ndarray, traits: np.ndarray) -> DriftReferenc
 
 def measure_drift(summary: Summary, reference: DriftReference | None) -> Drift:
     if reference is None or reference.traits != TRAITS:
-        reason = f"the calibrator has no reference: that takes a run of at least {2 * len(TRAITS)} images from 'collect'"
+        reason = (
+            "the calibrator has no reference: "
+            f"that takes a run of at least {2 * len(TRAITS)} images from 'collect'"
+        )
         return Drift(False, reason, summary.frames)
     if summary.frames < LEAST_FRAMES:
         return Drift(False, f"too few distinct frames: {summary.frames} of {LEAST_FRAMES}", summary.frames)

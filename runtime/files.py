@@ -34,7 +34,7 @@ def read_arrays(path: PathLike, kind: str) -> dict[str, np.ndarray]:
     import zlib
 
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with Path(path).open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             return dict(file)
     except OSError as error:
         raise EdgecalError(f"Cannot read the {kind} {path}: {error.strerror}.") from error

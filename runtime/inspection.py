@@ -91,7 +91,8 @@ def describe_run(run: Run) -> dict[str, Any]:
 def budget_note(run: Run) -> str:
     data = describe_run(run)
     return (
-        f"Of {data['images']} images, {data['images_that_filled_the_candidates']} filled the candidate budget "
+        f"Of {data['images']} images, "
+        f"{data['images_that_filled_the_candidates']} filled the candidate budget "
         f"and {data['images_that_filled_the_survivors']} the survivors'."
     )
 

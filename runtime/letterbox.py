@@ -57,7 +57,8 @@ def letterbox(
     pixels: np.ndarray, identity: Identity, frame_size: tuple[int, int] | None = None
 ) -> Letterboxed:
     """`frame_size` is the frame's own width and height, if `pixels` were decoded smaller."""
-    at = Placement.of(*(frame_size or (pixels.shape[1], pixels.shape[0])), identity)
+    width, height = frame_size or (pixels.shape[1], pixels.shape[0])
+    at = Placement.of(width, height, identity)
     image = np.full((1, *identity.input_size, 3), identity.preprocessing.padding, np.uint8)
     if pixels.shape[:2] != (at.height, at.width):
         pixels = cv2.resize(pixels, (at.width, at.height), interpolation=cv2.INTER_LINEAR)

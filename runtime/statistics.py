@@ -63,7 +63,7 @@ def frame_traits(logits: np.ndarray, found: Survivors, rows: slice, appearance: 
     columns = (np.log(found.size[seen] + 0.01), *(found.context[name][seen] for name in _CLUSTER_FEATURES))
     # One usual detection is mixed in, so that an empty frame has values too.
     means = (np.array(columns).sum(axis=1) + _USUAL_DETECTION) / (weak + 1)
-    many, several, few = np.log1p([len(logits), weak, np.count_nonzero(own > 0)])
+    many, several, few = np.log1p(np.array([len(logits), weak, np.count_nonzero(own > 0)]))
     return np.array([many, logits[0] if len(logits) else -7.0, several, few, *means, *appearance])
 
 

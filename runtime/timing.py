@@ -104,10 +104,10 @@ def bench(
 
 
 def interleaved(calls: Sequence[Callable[[np.ndarray], object]], frames: Sequence[np.ndarray]) -> np.ndarray:
-    """Seconds as (calls, frames). Each frame goes through every call, in turning order, so that noise hits all alike."""
+    """Seconds as (calls, frames). The calls take turns on each frame, so that noise hits all alike."""
     times = np.zeros((len(calls), len(frames)))
     for place, frame in enumerate(frames):
-        for which in np.roll(np.arange(len(calls)), place):
+        for which in np.roll(np.arange(len(calls)), place).tolist():
             start = time.perf_counter()
             calls[which](frame)
             times[which, place] = time.perf_counter() - start
@@ -186,4 +186,6 @@ def _blocks(data: dict[str, Any]) -> Iterator[Table | str]:
     if data["simulated"]:
         yield "Simulated: this is a TensorRT export run on a CPU, which says nothing of its speed on a GPU."
     if data["made_up_frames"]:
-        yield "The frames were made up. Time your own with --images, since the work depends on what is in them."
+        yield (
+            "The frames were made up. Time your own with --images, since the work depends on what is in them."
+        )

@@ -55,7 +55,8 @@ class Service:
     ) -> None:
         self._detector, self._limits, self._token = detector, limits, token
         self._calibrator = None if calibrator is None else Path(calibrator)
-        self._loaded, self._reload_error, self._in_hand = self._file_state(), None, 0
+        self._loaded, self._in_hand = self._file_state(), 0
+        self._reload_error: str | None = None
         if calibrator is not None:
             detector.load_calibrator(calibrator)
         # One worker decodes while the other holds the detector.

@@ -28,7 +28,7 @@ class Comparison:
         self._draws = {name: measure(matcher, own, target, weights) for name, own in scores.items()}
 
     def figure(self, name: str, metric: str, against: str | None = None) -> tuple[float, float]:
-        """The value and the half-width of its 95% interval; with `against`, those of the paired difference."""
+        """The value and the half-width of its 95% interval; with `against`, of the paired difference."""
         draws = self._draws[name][metric] - (self._draws[against][metric] if against else 0)
         draws = draws * (1 if metric == "working_count" else 100)
         usable = draws[1:][np.isfinite(draws[1:])]

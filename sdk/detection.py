@@ -56,11 +56,9 @@ def detect(
             )
     count = found = 0
     with ExitStack() as stack:
-        detector = (
-            model
-            if isinstance(model, Detector)
-            else stack.enter_context(_open(model, adapt, backend, threads))
-        )
+        detector = model if isinstance(model, Detector) else _open(model, adapt, backend, threads)
+        if detector is not model:
+            stack.callback(detector.close)
         if calibrator is not None:
             if not isinstance(detector, Detector):
                 raise EdgecalError("An ensemble takes no other calibrator. Run 'edgecal tta' again.")

@@ -93,7 +93,8 @@ def tables_for(calibrator: Calibrator, run: Run, notes: list[str]) -> Tables:
         calibrator = calibrator.for_classes(run.info.class_names)
     if run.info.identity is None or calibrator.identity is None:
         notes.append(
-            "Unverified: a results file does not say which detector made it, so only class names were checked."
+            "Unverified: a results file does not say which detector made it, "
+            "so only class names were checked."
         )
     for tables in (calibrator.tables, calibrator.results_tables):
         if tables is not None and tables.context.keys() <= run.survivors.context.keys():

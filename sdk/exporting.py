@@ -72,7 +72,8 @@ def export_notes(output: PathLike, spec: ModelSpec, own_images: bool) -> list[st
         else f"calibrated by '{spec.calibrator.method}'"
     )
     notes = [
-        f"Wrote {output}: {spec.target}, {spec.precision}{', frozen' * spec.frozen}; head: {spec.head}; {state}."
+        f"Wrote {output}: {spec.target}, {spec.precision}{', frozen' * spec.frozen}; "
+        f"head: {spec.head}; {state}."
     ]
     if spec.calibrator and spec.calibrator.identity is None:
         notes.append(

@@ -141,7 +141,8 @@ def run_notes(run: Run, matcher: Matcher) -> list[str]:
     notes = list(run.info.notes.get("messages", []))
     if unboxed := [repr(run.info.class_names[index]) for index in np.flatnonzero(matcher.never_boxed)]:
         notes.append(
-            f"Listed but never boxed, though often detected, and so taken as unlabelled: {', '.join(unboxed)}."
+            "Listed but never boxed, though often detected, "
+            f"and so taken as unlabelled: {', '.join(unboxed)}."
         )
     if run.info.shard[1] > 1:
         notes.append(f"This is only shard {run.info.shard[0]} of {run.info.shard[1]}.")

@@ -16,7 +16,8 @@ from edgecal.sdk.thresholds import LEAST_HITS
 
 _READING = (
     "Working ECE is the mean gap between confidence and share correct, among detections above 0.3: the ones "
-    "that a user acts on. Size ECE splits those by box size too; its noise floor is what perfect scores would get."
+    "that a user acts on. Size ECE splits those by box size too; "
+    "its noise floor is what perfect scores would get."
 )
 
 

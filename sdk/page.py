@@ -14,7 +14,8 @@ from edgecal.sdk.plots import as_svg
 Block = str | Table | tuple[str, Figure]
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2126; max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2126;
+  max-width: 70rem; margin: 2rem auto; padding: 0 1rem }
 h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
 img { max-width: 100% }
 div { overflow-x: auto }
@@ -26,7 +27,8 @@ th:first-child, td:first-child { text-align: left }
 
 def write_page(path: PathLike, title: str, blocks: Iterable[Block]) -> None:
     head = (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>"
     )
     write_bytes(path, "\n".join([head, *map(_html, blocks), "</html>"]).encode(errors="replace"))
@@ -38,7 +40,8 @@ def _html(block: Block) -> str:
     if isinstance(block, Table):
         rows = [("th", block.columns), *(("td", row) for row in block.rows)]
         lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) for tag, cells in rows)
-        return f"<h2>{escape(block.title)}</h2><div><table>{''.join(f'<tr>{x}</tr>' for x in lines)}</table></div>"
+        rows = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f"<h2>{escape(block.title)}</h2><div><table>{rows}</table></div>"
     title, figure = block
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

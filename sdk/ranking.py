@@ -56,7 +56,7 @@ def optimal_lrp(matcher: Matcher, scores: np.ndarray, weights: np.ndarray, objec
 def _at_hits(
     matcher: Matcher, scores: np.ndarray, thresholds: Sequence[float] | np.ndarray, weights: np.ndarray
 ) -> Iterator[tuple[int, int, np.ndarray, np.ndarray, np.ndarray]]:
-    """Per threshold and class: the weight of each hit, the weight of all that counts up to it, and its IoU."""
+    """Per threshold and class: the weight of each hit, that of all that counts up to it, and its IoU."""
     found, per_image = matcher.run.survivors, weights.T.astype(np.float32)
     matches = [
         (iou.astype(np.float32), counts) for iou, counts in (matcher.match(scores, x) for x in thresholds)

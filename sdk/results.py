@@ -51,7 +51,8 @@ def read_results(path: PathLike, labels: PathLike) -> Results:
     unnamed = [f"category {id_}" for id_ in list(classes)[len(dataset.class_ids) :]]
     if "category 0" in unnamed:
         raise EdgecalError(
-            f"{path} uses category id 0, which {labels} does not list. Expected the labels' ids, not class indices."
+            f"{path} uses category id 0, which {labels} does not list. "
+            "Expected the labels' ids, not class indices."
         )
     names = (*dataset.class_names, *unnamed)
     order = np.lexsort((-score, image))

@@ -32,7 +32,10 @@ def select_images(run: Run, chosen: np.ndarray) -> Run:
     found, rows = run.survivors, chosen[run.survivors.image]
     survivors = Survivors(
         number[found.image[rows]],
-        *(column[rows] for column in (found.class_id, found.xyxy, found.logit, found.size)),
+        found.class_id[rows],
+        found.xyxy[rows],
+        found.logit[rows],
+        found.size[rows],
         {name: column[rows] for name, column in found.context.items()},
     )
     run = replace(
@@ -55,7 +58,9 @@ def select_labels(labels: Labels, chosen: np.ndarray) -> Labels:
     rows = chosen[labels.image]
     return Labels(
         number[labels.image[rows]],
-        *(column[rows] for column in (labels.class_id, labels.xyxy, labels.crowd)),
+        labels.class_id[rows],
+        labels.xyxy[rows],
+        labels.crowd[rows],
         labels.labelled,
         None if labels.checked is None else pairs(labels.checked),
         pairs(labels.partial),

@@ -80,7 +80,8 @@ def guaranteed_threshold(
     if chosen is None:
         raise EdgecalError(
             f"The {len(totals)} images set aside cannot support a {figure} of {goal:g} with {confidence:.0%} "
-            f"confidence; they support at most {np.floor(best * 100) / 100:.2f}. Ask for less, or label more images."
+            f"confidence; they support at most {np.floor(best * 100) / 100:.2f}. "
+            "Ask for less, or label more images."
         )
     description = (
         f"{chosen:g}: with {confidence:.0%} confidence, the mean {figure} per image is at least {goal:g} "

@@ -24,15 +24,17 @@ def calibrated_scores(tables: Tables, found: Survivors, rows: np.ndarray | slice
 
 
 class CrossValidation:
-    """Five folds of images. `matcher` holds the images that get scored: all, or of a very large run a fifth."""
+    """Five folds of images. `matcher` holds those that get scored: all, or of a very large run a fifth."""
 
     def __init__(self, whole: Matcher, target: Target) -> None:
         self.samples, self.target = Samples.of(whole, target), target
         images, correct = len(np.unique(self.samples.image)), np.count_nonzero(self.samples.outcome)
         if images < LEAST_IMAGES or correct < LEAST_CORRECT:
             raise EdgecalError(
-                f"Fitting needs at least {LEAST_IMAGES} images with detections and {LEAST_CORRECT} correct ones; got "
-                f"{images} and {correct}. Label more images, or check that the labels' classes and boxes are right."
+                f"Fitting needs at least {LEAST_IMAGES} images with detections "
+                f"and {LEAST_CORRECT} correct ones; got "
+                f"{images} and {correct}. "
+                "Label more images, or check that the labels' classes and boxes are right."
             )
         self._fold = image_folds(np.arange(whole.images), FOLDS)
         large = len(self.samples) > _ONE_FOLD_FROM
@@ -53,7 +55,7 @@ class CrossValidation:
         return scores
 
     def is_worse(self, scores: np.ndarray, simpler: np.ndarray) -> bool:
-        """Worse in Brier score by more than a standard error over images, without a better ECE of both kinds to show for it."""
+        """Worse in Brier score by over a standard error, and not better in both kinds of ECE."""
         losses, errors = [], []
         for candidate in (scores, simpler):
             outcome, counts = self.matcher.outcomes(candidate, self.target)
@@ -66,4 +68,6 @@ class CrossValidation:
                 ]
             )
         excess = losses[0] - losses[1]
-        return bool(excess.mean() > excess.std() / np.sqrt(len(excess)) and not np.less(*errors).all())
+        return bool(
+            excess.mean() > excess.std() / np.sqrt(len(excess)) and not np.less(errors[0], errors[1]).all()
+        )

@@ -100,7 +100,8 @@ def pictures(folder: PathLike, source: Source) -> Iterator[Writer]:
 def video(path: PathLike, rate: float) -> Iterator[Writer]:
     codec = cv2.VideoWriter.fourcc(*("MJPG" if Path(path).suffix.lower() == ".avi" else "mp4v"))
     with atomic_path(path) as scratch:
-        encoder, size = cv2.VideoWriter(), []
+        encoder = cv2.VideoWriter()
+        size: list[int] = []
 
         def write(result: StreamResult) -> None:
             if not size:

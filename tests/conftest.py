@@ -51,11 +51,3 @@ def for_tensorrt(tmp_path_factory, calibrator, scenes):
     path = tmp_path_factory.mktemp("tensorrt") / "model.onnx"
     sdk.export(DEMO_MODEL, path, target="tensorrt", calibrator=calibrator, images=scenes)
     return path
-
-
-@pytest.fixture(scope="session")
-def base_command():
-    """`edgecal` from an install without the desktop's libraries, which `.ci/run` makes."""
-    if "EDGECAL_BASE" not in os.environ:
-        missing("set EDGECAL_BASE to the edgecal command of a base install")
-    return os.environ["EDGECAL_BASE"]

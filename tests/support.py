@@ -187,7 +187,10 @@ def browser(tmp_path):
 
     options = webdriver.ChromeOptions()
     options.binary_location = program
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    flags = (
+        "headless disable-gpu disable-quic no-first-run "
+        "disable-background-networking disable-component-update"
+    )
     for flag in [*flags.split(), "disable-sync", f"user-data-dir={tmp_path / 'profile'}"]:
         options.add_argument(f"--{flag}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:

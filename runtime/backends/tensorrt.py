@@ -26,7 +26,7 @@ class _Buffer:
 
 
 class TensorRTBackend(Mapping[str, np.ndarray]):
-    """It is also the last run's outputs: the detections come with the frame, the others when they are read."""
+    """It is also the last run's outputs: the detections come with the frame, the others when read."""
 
     name = "tensorrt"
 

@@ -36,7 +36,8 @@ def read_dataset(
     files = _label_files(path, split)
     if not files:
         raise EdgecalError(
-            f"Cannot find labels in {path}. Expected COCO JSON, a YOLO YAML file or classes.txt, or Pascal VOC XML."
+            f"Cannot find labels in {path}. "
+            "Expected COCO JSON, a YOLO YAML file or classes.txt, or Pascal VOC XML."
         )
     if len(files) > 1 and files[0].suffix.lower() != ".xml":
         raise EdgecalError(

@@ -57,7 +57,7 @@ class ClassMatch:
 
 
 def match_classes(theirs: Sequence[str], ours: Sequence[str], class_map: ClassMap = None) -> ClassMatch:
-    """`class_map` takes a data set's name to the model's, or to "ignore" for regions that count neither way."""
+    """`class_map` takes a label's name to the model's, or to "ignore" for regions that count neither way."""
     index = {
         name_key(name): number for number, name in reversed(list(enumerate(ours))) if not is_padding(name)
     }

@@ -62,7 +62,8 @@ def _upright(xyxy: np.ndarray, stated: np.ndarray, header: Header, path: Path) -
             or (corners > 1.02).any()
         ):
             raise EdgecalError(
-                f"The labels give {path} a size of {stated[0]}x{stated[1]}, but upright it is {size[0]}x{size[1]}, "
+                f"The labels give {path} a size of {stated[0]}x{stated[1]}, "
+                f"but upright it is {size[0]}x{size[1]}, "
                 "so its boxes cannot be placed. Correct the size, or use the images that were labelled."
             )
         corners = corners[..., ::-1]

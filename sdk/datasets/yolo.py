@@ -45,7 +45,8 @@ def read_yaml(path: Path, split: str | None, images: Path | None) -> Dataset:
                 path.parent, names, [image for part in found for image in part], path.stem, (note,)
             )
     raise EdgecalError(
-        f"Cannot find the images that {path} lists under {split or ', '.join(_SPLITS)}. Name their folder with --images."
+        f"Cannot find the images that {path} lists under {split or ', '.join(_SPLITS)}. "
+        "Name their folder with --images."
     )
 
 

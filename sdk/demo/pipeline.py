@@ -24,8 +24,12 @@ def run_demo(output: PathLike = "edgecal-demo") -> Report:
     figures = evaluate(collect(model, to_test, folder / "test.run.npz"), calibrator=files["calibrator"])
     detect(model, to_test, draw=folder / "pictures", limit=_PICTURES)
     opening = (
-        f"These scenes are synthetic, and the detector is a small one trained on such scenes: it is not YOLO-World. "
+        "These scenes are synthetic, and the detector is a small one trained on such scenes: "
+        "it is not YOLO-World. "
         f"It was calibrated on {_FIT_SCENES} scenes and is judged here on {_TEST_SCENES} others."
     )
-    closing = f"Annotated pictures are in {folder / 'pictures'}, the report is {files['report']} and the model {model}."
+    closing = (
+        f"Annotated pictures are in {folder / 'pictures'}, "
+        f"the report is {files['report']} and the model {model}."
+    )
     return Report(figures.data | {"synthetic": True, "files": files}, [opening, *figures.blocks, closing])

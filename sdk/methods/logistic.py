@@ -123,7 +123,8 @@ def thinned(samples: Samples) -> tuple[Samples, np.ndarray]:
         # Rare classes keep their rows; the common ones have plenty.
         per_class = np.bincount(samples.class_id, chance)
         caps = np.geomspace(100, _MOST_ROWS, 100)
-        cap = caps[max(np.searchsorted(np.minimum(per_class, caps[:, None]).sum(axis=1), _MOST_ROWS) - 1, 0)]
+        totals = np.minimum(per_class, caps[:, None]).sum(axis=1)
+        cap = caps[max(int(np.searchsorted(totals, _MOST_ROWS)) - 1, 0)]
         chance *= np.minimum(cap / per_class[samples.class_id], 1)
     kept = np.random.default_rng(0).random(len(samples)) < chance
     return samples[kept], 1 / chance[kept]

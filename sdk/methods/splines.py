@@ -78,7 +78,7 @@ def _choose(model: SplineModel, image: np.ndarray, strengths: Sequence[str]) -> 
 def _held_out_loss(
     model: SplineModel, image: np.ndarray, usual: Smoothing, start: Weights
 ) -> Callable[[Smoothing], float]:
-    """Each fold is solved once. Any other smoothing is then one Newton step away, at no pass over its rows."""
+    """Each fold is solved once. Any other smoothing is one Newton step away, with no pass over its rows."""
     fold = image_folds(image, _FOLDS, seed=1)
     parts = [
         (

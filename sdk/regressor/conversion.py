@@ -20,7 +20,7 @@ from edgecal.runtime.regressor import INPUT, METADATA_KEY, OUTPUT, RegressorInfo
 
 
 def to_onnx(pipelines: Sequence[Pipeline], shift: np.ndarray, info: RegressorInfo) -> bytes:
-    """One column per pipeline, plus `shift`. In float64, since a weak ridge has huge coefficients that cancel."""
+    """One column per pipeline, plus `shift`. In float64, since a weak ridge's huge coefficients cancel."""
     graph, columns = Builder("regressor"), []
     for number, pipeline in enumerate(pipelines):
         converted = convert_sklearn(
@@ -49,7 +49,7 @@ def _one_column(operator: Any) -> None:
 
 
 def _convert_rbf(scope: Any, operator: Any, container: Any) -> None:
-    """skl2onnx has no converter for kernel ridge, and writes SVR with an operator outside the standard set."""
+    """skl2onnx has no converter for kernel ridge, and writes SVR with a non-standard operator."""
     model, x, version = operator.raw_operator, operator.inputs[0], {"op_version": container.target_opset}
     centres = model.support_vectors_ if isinstance(model, SVR) else model.X_fit_
     # A centre without weight keeps the matrices from being empty when SVR needs no support vector.

@@ -1,6 +1,7 @@
 """`regressor compare`: how alike the runs' logits are, by the temperature paper's plots and tests."""
 
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -18,8 +19,10 @@ _QQ_POINTS = 1000
 # The test ranks both samples together, which is slow; past this size it finds any difference anyway.
 _MOST_TESTED = 100_000
 _CAVEAT = (
-    f"The test takes logits as independent, and sees at most {_MOST_TESTED:,} of each run. Those of one image are "
-    "not independent, so a small p is weak evidence; the distance and the delta say how large a difference is."
+    f"The test takes logits as independent, and sees at most {_MOST_TESTED:,} of each run. "
+    "Those of one image are "
+    "not independent, so a small p is weak evidence; "
+    "the distance and the delta say how large a difference is."
 )
 
 
@@ -31,7 +34,7 @@ def compare_logits(runs: Runs, *, html: PathLike | None = None) -> Report:
     names, logits = [domain_name(run) for run in loaded], [np.sort(np.asarray(run.logits)) for run in loaded]
     random = np.random.default_rng(0)
     samples = [np.sort(random.choice(x, min(len(x), _MOST_TESTED), replace=False)) for x in logits]
-    pairs = []
+    pairs: list[dict[str, Any]] = []
     for first, second in combinations(range(len(loaded)), 2):
         distance, delta = distance_and_delta(logits[first], logits[second])
         test = cramervonmises_2samp(samples[first], samples[second], method="asymptotic")

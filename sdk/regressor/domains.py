@@ -78,7 +78,7 @@ FAMILIES: dict[str, tuple[Corruption, tuple[float, ...]]] = {
     "noise": (_noise, (12, 25, 40)),
     "brightness": (_brightness, (0.3, 0.1, 2.5)),
     "compression": (_compression, (20, 10, 5)),
-    # These fool a detector as compression does, so that each has a relative to learn from when it is held out.
+    # These fool a detector as compression does, so each has a relative to learn from when it is held out.
     "pixelation": (_pixelation, (3, 6)),
     "banding": (_banding, (5, 3)),
     "speckle": (_speckle, (0.02, 0.08)),

@@ -135,7 +135,8 @@ def validate(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[str, list[Trial]
             trials += try_on(learnt, learnt.info, unseen, recipe.correct)
     if not trials:
         raise EdgecalError(
-            "Validation needs runs from several sources, or corrupted runs of at least 80 images with --subsets "
+            "Validation needs runs from several sources, "
+            "or corrupted runs of at least 80 images with --subsets "
             "above 1. 'edgecal regressor domains' makes those."
         )
     return how, trials

@@ -23,7 +23,7 @@ def predict_correction(
     calibrator: PathLike | Calibrator | None = None,
     limit: int | None = None,
 ) -> Report:
-    """`source` is a run, or with `model` images or video. `calibrator`, or else the model's, adds the drift check."""
+    """`source` is a run, or with `model` images or video. A calibrator adds the drift check."""
     predictor = Regressor.load(regressor)
     if isinstance(source, Run) or Path(source).suffix == ".npz":
         run = source if isinstance(source, Run) else Run.load(source)
@@ -53,7 +53,8 @@ def predict_correction(
     )
     values = dict(zip(names, prediction.tolist(), strict=True))
     blocks = [
-        f"From {summary.frames} frames: {', '.join(f'{name} {value:.2f}' for name, value in values.items())}.",
+        f"From {summary.frames} frames: "
+        f"{', '.join(f'{name} {value:.2f}' for name, value in values.items())}.",
         *([f"Drift: {drift.reason}."] if loaded else []),
         f"A detector would {'adapt' if decision.active else 'abstain'}: {decision.reason}.",
     ]

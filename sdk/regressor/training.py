@@ -41,7 +41,8 @@ def fit_regressor(
     check_collected(loaded, least=2)
     if len(loaded) * (subsets + 1) > MOST_SETS:
         raise EdgecalError(
-            f"{len(loaded)} runs with {subsets} subsets each pass the limit of {MOST_SETS} sets. Lower --subsets."
+            f"{len(loaded)} runs with {subsets} subsets each pass the limit of {MOST_SETS} sets. "
+            "Lower --subsets."
         )
     recipe, bound = make_recipe(loaded[0], calibrator, features, model)
     sets = image_sets(loaded, bound, subsets)
@@ -90,7 +91,8 @@ def make_recipe(
 
 def train(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[Learnt, RegressorInfo, dict[str, Any]]:
     how, trials = validate(sets, recipe)
-    figures, learnt = summarise(trials) | {"held_out": how}, Learnt(sets, recipe)
+    figures: dict[str, Any] = summarise(trials) | {"held_out": how}
+    learnt = Learnt(sets, recipe)
     before, after = (figures["working_ece"][name] for name in ("left alone", "with guards"))
     summary = (
         f"on {how}, working ECE went from {before:.2f} to {after:.2f}, "
@@ -116,7 +118,10 @@ def report_blocks(figures: dict[str, Any], info: RegressorInfo) -> Iterator[Tabl
     ]
     header = ["", *(f"MAE, {target}" for target in targets), "Working ECE", "ECE"]
     yield Table(f"On {figures['held_out']}: {figures['domains']} domains", header, rows)
-    yield f"With guards it abstained on {figures['abstained']:.0%} of the sets, and harmed {figures['harmed']:.0%} of the domains."
+    yield (
+        f"With guards it abstained on {figures['abstained']:.0%} of the sets, "
+        f"and harmed {figures['harmed']:.0%} of the domains."
+    )
     if "bootstrap" in figures:
         rows = [
             [

@@ -186,7 +186,6 @@ def test_inspect_and_bench(calibrated, calibrator, tmp_path):
 
 
 def test_to_supervision(detector):
-    pytest.importorskip("supervision")
     found = detector(frame())
     converted = found.to_supervision()
     assert np.array_equal(converted.xyxy, found.xyxy) and list(converted["class_name"]) == list(

@@ -1,4 +1,4 @@
-"""The TensorRT backend, `verify` and `build` against the strict double, and on a real GPU where there is one."""
+"""The TensorRT backend, `verify` and `build` against the strict double, and on a GPU if there is one."""
 
 import gc
 import shutil

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
 import cv2
-import pytest
 from support import DEMO_MODEL, browser, edgecal, frame, shifted
 
 from edgecal import sdk
@@ -114,7 +113,6 @@ def eventually(holds):
 
 
 def test_the_page_in_a_browser(tmp_path):
-    pytest.importorskip("selenium")
     names = [f"<b>{index}</b>" for index in range(6)]
     sdk.export(DEMO_MODEL, tmp_path / "model.onnx", classes=names)
     (tmp_path / "a.jpg").write_bytes(JPEG)

@@ -26,7 +26,7 @@ import os, signal
 from edgecal.runtime import Detector
 from edgecal.sdk import collection
 collection._SECONDS_PER_PART, observe, calls = 0, Detector.observe, iter(range(30))
-Detector.observe = lambda *a: observe(*a) if next(calls, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
+Detector.observe = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(calls, -1) < 0 else observe(*a)
 collection.collect({str(calibrated)!r}, {str(scenes)!r}, "run.npz")
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=False).returncode == -9

@@ -38,7 +38,8 @@ def rewrite(scenes, folder, kind, newline="\n", mark=""):
             files[f"labels/val/{stem}.txt"] = "\n".join(rows) + "\n\n"
         else:
             boxes = "\n".join(
-                f"<object><name>{names[c].title()}</name><bndbox><xmin>{x}</xmin><ymin>{y}</ymin><xmax>{x + w}</xmax>"
+                f"<object><name>{names[c].title()}</name><bndbox>"
+                f"<xmin>{x}</xmin><ymin>{y}</ymin><xmax>{x + w}</xmax>"
                 f"<ymax>{y + h}</ymax></bndbox></object>"
                 for c, x, y, w, h in own
             )
@@ -143,7 +144,10 @@ def test_yolo_rows(tmp_path):
             yolo(tmp_path, text)
 
 
-VOC = "<annotation><object><name>a</name><difficult>1</difficult><bndbox><xmin>1</xmin><ymin>2</ymin><xmax>3</xmax><ymax>4</ymax></bndbox></object></annotation>"
+VOC = (
+    "<annotation><object><name>a</name><difficult>1</difficult><bndbox>"
+    "<xmin>1</xmin><ymin>2</ymin><xmax>3</xmax><ymax>4</ymax></bndbox></object></annotation>"
+)
 
 
 @given(

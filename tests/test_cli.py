@@ -1,0 +1,59 @@
+"""A user's mistakes through the real command: a short message, and nothing half written."""
+
+import json
+import shutil
+
+import pytest
+from support import DEMO_MODEL, edgecal
+
+
+@pytest.fixture
+def folder(tmp_path, scenes, calibrated, calibrator):
+    shutil.copytree(scenes.parent, tmp_path, dirs_exist_ok=True)
+    shutil.copy(DEMO_MODEL, tmp_path / "source.onnx")
+    shutil.copy(calibrated, tmp_path / "model.onnx")
+    (tmp_path / "cut.onnx").write_bytes(calibrated.read_bytes()[:100_000])
+    (tmp_path / "other.json").write_text(calibrator.read_text().replace('"star"', '"moon"'))
+    labels = json.loads(scenes.read_text())
+    strangers = [category | {"name": f"thing {category['id']}"} for category in labels["categories"]]
+    (tmp_path / "strangers.json").write_text(json.dumps(labels | {"categories": strangers}))
+    (tmp_path / "missing.json").write_text(scenes.read_text().replace("00007.jpg", "absent.jpg"))
+    (tmp_path / "corrupt.json").write_text(scenes.read_text().replace("00007.jpg", "cut.jpg"))
+    (tmp_path / "images/cut.jpg").write_bytes((tmp_path / "images/00007.jpg").read_bytes()[:2000])
+    (tmp_path / "old.json").write_text("mine")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("calibrate cut.onnx labels.json -o out.onnx", "cut short"),
+        ("detect cut.onnx images --coco old.json", "cut short"),
+        ("export source.onnx --calibrator other.json -o out.onnx", "'star', not 'moon'"),
+        ("detect model.onnx images --calibrator other.json --coco old.json", "'star', not 'moon'"),
+        ("calibrate source.onnx strangers.json -o out.onnx", "share no class"),
+        ("calibrate source.onnx missing.json -o out.onnx", "absent.jpg"),
+        ("collect model.onnx corrupt.json -o out.npz", "cut.jpg"),
+        ("detect model.onnx corrupt.json --coco old.json", "cut.jpg"),
+        ("calibrate source.onnx labels.json -o old.json/out.onnx", "Cannot write"),
+        ("detect model.onnx labels.json --coco labels.json", "would replace an input"),
+        ("detect source.onnx images", "edgecal calibrate"),
+        ("build model.onnx -o out.engine", "--target tensorrt"),
+        ("fit labels.json -o old.json", "not an NPZ file"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_no_file(folder, command, reason):
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    before = files()
+    done = edgecal(*command.split(), status=1, cwd=folder)
+    assert reason in done.stderr and not done.stdout
+    assert files() == before
+
+
+def test_json_is_all_that_goes_to_standard_output(calibrated, scenes, tmp_path):
+    done = edgecal("collect", calibrated, scenes, "--limit", 5, "-o", tmp_path / "run.npz", "--json")
+    assert json.loads(done.stdout)["images"] == 5
+    lines = edgecal("detect", calibrated, scenes, "--limit", 3).stdout.splitlines()
+    assert [json.loads(line)["frame"] for line in lines] == [0, 1, 2]
