@@ -88,7 +88,7 @@ def _from_all_anchors(
     table = scores.take(chosen)
     if width > shape[1]:
         table = table.op("Pad", [0, 0, 0, width - shape[1]], EMPTY)
-    values, rows, classes = _best_pairs(table, width, budget.candidates)
+    values, rows, classes = _best_pairs(table, count, width, budget.candidates)
     logits = to_logit(values)
     above = (logits > floor_logit(budget)) & (values > EMPTY)
     anchors = chosen.take(above.where(rows, 0))
@@ -101,14 +101,14 @@ def in_whole_blocks(classes: int) -> int:
     return classes + -classes % BLOCK if classes > 2 * BLOCK else classes
 
 
-def _best_pairs(table: Value, width: int, count: int) -> tuple[Value, Value, Value]:
-    """The `count` largest entries of a (rows, width) table with their rows and columns."""
+def _best_pairs(table: Value, height: int, width: int, count: int) -> tuple[Value, Value, Value]:
+    """The `count` largest entries of a (height, width) table with their rows and columns."""
     graph = table.graph
     if width > 2 * BLOCK:
         blocks = table.reshape(-1, BLOCK)
         picked = graph.concat([blocks.max(1), np.full(count, EMPTY)]).top(count)[1]
         picked = _ascending(picked, count)
-        real = picked < blocks.op("Shape").take([0])
+        real = picked < height * width // BLOCK
         entries = real.unsqueeze(1).where(blocks.take(real.where(picked, 0)), EMPTY)
         values, within = entries.reshape(-1).top(count)
         flat = picked.take(within / BLOCK) * BLOCK + within - within / BLOCK * BLOCK
