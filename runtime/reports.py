@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(10), *range(11, 32), *range(127, 160))}
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,21 @@ def print_report(report: Report, as_json: bool = False) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
+
+    def plain(text: str) -> str:
+        """A name may hold terminal codes, or letters that this terminal lacks."""
+        return text.translate(_CONTROLS).encode(console.encoding, "backslashreplace").decode(console.encoding)
+
     for block in report.blocks:
         if isinstance(block, str):
-            console.print(block, soft_wrap=True)
+            console.print(plain(block), soft_wrap=True)
             continue
         grid = Grid(box=box.SIMPLE_HEAD, show_header=any(block.columns), show_edge=False)
         for column in block.columns:
-            grid.add_column(column, overflow="fold")
+            grid.add_column(plain(column), overflow="fold")
         for row in block.rows:
-            grid.add_row(*row)
-        console.print(block.title, style="bold", soft_wrap=True)
+            grid.add_row(*map(plain, row))
+        console.print(plain(block.title), style="bold", soft_wrap=True)
         console.print(grid, "")
 
 

@@ -6,6 +6,9 @@ import shutil
 import pytest
 from support import DEMO_MODEL, edgecal
 
+from edgecal.runtime import Calibrator
+from edgecal.runtime.tables import Tables
+
 
 @pytest.fixture
 def folder(tmp_path, scenes, calibrated, calibrator):
@@ -50,6 +53,12 @@ def test_a_mistake_is_named_and_changes_no_file(folder, command, reason):
     done = edgecal(*command.split(), status=1, cwd=folder)
     assert reason in done.stderr and not done.stdout
     assert files() == before
+
+
+def test_names_stay_text_in_any_terminal(tmp_path, monkeypatch):
+    Calibrator(method="\x1b[2J[red]café", class_names=("a",), tables=Tables()).save(tmp_path / "c.json")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"\x1b[2J[red]caf\xe9" in edgecal("inspect", tmp_path / "c.json").stdout
 
 
 def test_json_is_all_that_goes_to_standard_output(calibrated, scenes, tmp_path):

@@ -28,8 +28,9 @@ class _Annotation(msgspec.Struct, gc=False):
     image_id: AnyId
     category_id: AnyId
     bbox: tuple[float, float, float, float]
-    iscrowd: bool | None = False
-    ignore: bool | None = False
+    # Tables that pass through pandas turn these into 0.0 and 1.0.
+    iscrowd: bool | float | None = False
+    ignore: bool | float | None = False
 
 
 class _Category(msgspec.Struct):

@@ -57,6 +57,8 @@ def read_names_file(path: Path) -> tuple[str, ...]:
 def read_folder(
     root: Path, names: tuple[str, ...], paths: list[Path], name: str, notes: tuple[str, ...] = ()
 ) -> Dataset:
+    if not names:
+        raise EdgecalError(f"The class list of the data set in {root} is empty.")
     sizes = np.array([read_header(path).size for path in paths], np.int32).reshape(-1, 2)
     files = [_label_file(path, root) for path in paths]
     if not any(files):

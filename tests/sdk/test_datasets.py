@@ -70,7 +70,7 @@ def coco(folder, image=None, box=None, categories=None, **more):
 
 
 def test_coco_dialects(tmp_path):
-    plain = coco(tmp_path, box={"bbox": ["4", 2.0, 10, 6], "iscrowd": 1})
+    plain = coco(tmp_path, box={"bbox": ["4", 2.0, 10, 6], "iscrowd": 1.0})
     assert (
         plain.labels.xyxy.tolist() == [[4, 2, 14, 8]]
         and plain.labels.crowd[0]
