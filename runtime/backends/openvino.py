@@ -13,6 +13,8 @@ from edgecal.runtime.files import PathLike
 from edgecal.runtime.spec import ModelSpec
 
 _CONVERTER = "openvino.tools.ovc"
+# The tail's nodes are small, and a larger pool would compete with OpenVINO's own.
+_TAIL_THREADS = 2
 
 
 def _import_openvino() -> ModuleType:
@@ -36,7 +38,7 @@ class OpenVinoBackend:
             raise EdgecalError(f"{model} was exported for {spec.target}. Export it with --target openvino.")
         openvino = _import_openvino()
         self.spec = spec
-        self._tail = open_session(spec.tail, threads=1)
+        self._tail = open_session(spec.tail, threads=min(threads or _TAIL_THREADS, _TAIL_THREADS))
         self._outputs = [output.name for output in self._tail.get_outputs()]
         core = openvino.Core()
         whole = core.read_model(str(Path(model)))
