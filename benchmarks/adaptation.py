@@ -1,5 +1,6 @@
 """The label-free regressors on unseen corruptions and unseen sources, and the drift alarm."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from edgecal.runtime import Calibrator, Run
 from edgecal.runtime.drift import WINDOW, Summary, measure_drift
 from edgecal.runtime.monitor import FRAMES_PER_LOOK
 from edgecal.runtime.statistics import run_statistics
-from edgecal.sdk import collect, derive_domains, fit
+from edgecal.sdk import collect, derive_domains, fit, fit_regressor
 from edgecal.sdk.regressor.domains import FAMILIES
 from edgecal.sdk.regressor.learning import summarise, try_on
 from edgecal.sdk.regressor.sets import image_sets
@@ -101,9 +102,20 @@ def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
     print_table(f"Drift alarms in {STREAMS} streams each", ["Domain", "Fired", "Median frames"], rows)
 
 
+def papers_bootstrap(runs: dict[str, dict[str, Run]], work: Path) -> None:
+    """`regressor fit` as the paper has it: 25 whole sets, kernel ridge and 1,000 resamples."""
+    chosen = [*runs["fit"].values(), *runs["other"].values(), *runs["test"].values()][:25]
+    start = time.perf_counter()
+    found = fit_regressor(chosen, work / "regressor.onnx", features="best3", subsets=0).data["bootstrap"]
+    rows = [[iou, *(f"{x[name][0]:.3f}" for name in ("mae", "rmse", "r2"))] for iou, x in found.items()]
+    title = f"The paper's bootstrap, in {time.perf_counter() - start:.0f} s"
+    print_table(title, ["IoU", "MAE", "RMSE", "R2"], rows)
+
+
 if __name__ == "__main__":
     options = arguments(__doc__).parse_args()
     domains = load_domains(options.data, options.work)
+    papers_bootstrap(domains, options.work)
     with threadpool_limits(1):
         tables = fit(domains["fit"]["clean"]).calibrator
         alarms(domains, tables)

@@ -9,6 +9,8 @@ from edgecal.runtime.hardware import describe_machine
 
 # The peers report usage and install packages unless told not to; OpenVINO keeps quiet in CI.
 os.environ |= {"CI": "true", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
+# Without cached bytecode every start would compile its libraries anew, which hurts the peers most.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

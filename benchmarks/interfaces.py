@@ -158,12 +158,19 @@ def server(model: Path, paths: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--parts", default="start-up,overheads,files,server")
+    options = parser.parse_args()
     source, model = options.data / "models/world_n_coco80.onnx", calibrated(options.data, options.work)
     images = list(sdk.read_dataset(options.data / "coco/test.json").image_paths)
-    sdk.export(source, options.work / "baseline.onnx", no_calibration=True)
+    baseline = options.work / "baseline.onnx"
+    sdk.export(source, baseline, no_calibration=True)
+    parts = {
+        "start-up": lambda: start_up(source, model, images[0]),
+        "overheads": lambda: overheads(model, baseline, [cv2.imread(str(path)) for path in images]),
+        "files": lambda: files(model, images[:100], options.work),
+        "server": lambda: server(model, images[:150]),
+    }
     print_machine()
-    start_up(source, model, images[0])
-    overheads(model, options.work / "baseline.onnx", [cv2.imread(str(path)) for path in images])
-    files(model, images[:100], options.work)
-    server(model, images[:150])
+    for part in options.parts.split(","):
+        parts[part]()

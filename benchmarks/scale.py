@@ -1,7 +1,6 @@
 """Time and peak memory of the desktop commands, at the usual size and far beyond it."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -16,16 +15,19 @@ from edgecal.runtime import Run
 from edgecal.sdk.runs import join_runs
 
 COPIES = 40
+# The kernel's own figure, since a child's `ru_maxrss` starts from its parent's size.
+PROGRAM = """
+import atexit, re
+from edgecal.cli import main
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+main()
+"""
 
 
 def measured(*command: object) -> str:
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "edgecal.cli", *map(str, command)], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM, *map(str, command)], text=True)
+    return f"{time.perf_counter() - start:.1f} s, {int(printed.split()[-1]) / 1024:.0f} MiB"
 
 
 def enlarged(folder: Path, work: Path, copies: int) -> tuple[Path, Path]:
@@ -66,13 +68,6 @@ if __name__ == "__main__":
     data, work, folder = options.data, options.work, options.data / "detections/coco_world_n"
     model = calibrated(data, work)
     print_machine()
-    if not (work / f"large-{COPIES}.json").exists() and os.fork() == 0:
-        # In a child, so that this process stays small: its size would count towards each command's peak.
-        for copies in (10, COPIES):
-            enlarged(folder, work, copies)
-        os._exit(0)
-    if not (work / f"large-{COPIES}.json").exists():
-        os.wait()
     columns = []
     for results, labels in [
         (folder / "fit_detections.json", folder / "fit.json"),

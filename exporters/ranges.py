@@ -40,7 +40,7 @@ def observe(
     index, run = Index(body), runner(rebuild(body, outputs=tensors))
     random = np.random.default_rng(0)
     samples: dict[str, list[np.ndarray]] = {name: [] for name in tensors}
-    windows: dict[str, list[np.ndarray]] = {node.output[0]: [] for node in convolutions}
+    moments: dict[str, np.ndarray] = {}
     for frame in frames:
         found = run({IMAGE: frame})
         for name, tensor in found.items():
@@ -54,14 +54,15 @@ def observe(
         for node in convolutions:
             shape = tuple(index.constants[node.input[1]].dims)
             if attribute(node, "group", 1) == 1 and np.prod(shape[1:]) <= _WIDEST_WINDOW:
-                windows[node.output[0]].append(_windows(found[node.input[0]][0], shape[2:], random))
+                rows = _windows(found[node.input[0]][0], shape[2:], random)
+                product = rows.T @ (rows / np.float32(len(rows) * len(frames)))
+                moments[node.output[0]] = np.add(product, moments.get(node.output[0], 0), out=product)
     counts = np.r_[np.ones(_VALUES_PER_FRAME), np.zeros(2 * _TOP_PER_FRAME)]
     values = {
         name: (np.concatenate(parts), np.tile(1 + counts * found[name].size / _VALUES_PER_FRAME, len(parts)))
         for name, parts in samples.items()
     }
-    stacked = ((name, np.vstack(parts)) for name, parts in windows.items() if parts)
-    return Observed(values, {name: (rows.T @ rows).astype(float) / len(rows) for name, rows in stacked})
+    return Observed(values, moments)
 
 
 def best_scale(values: np.ndarray, counts: np.ndarray, symmetric: bool, lowest: float = -np.inf) -> Scale:

@@ -9,6 +9,7 @@ from edgecal.runtime.reports import Report, Table
 from edgecal.sdk.matching import Matcher, Target
 from edgecal.sdk.methods import RAW
 from edgecal.sdk.metrics import TITLES, bootstrap_weights, measure
+from edgecal.sdk.parallel import side_by_side
 
 _IN_METHOD_TABLE = ("working_ece", "size_ece", "size_ece_floor", "ece", "brier", "ap50", "map")
 _WITH_CHANGE = ("brier", "ap50", "map")
@@ -25,7 +26,10 @@ class Comparison:
         self.matcher, self.target, self.scores = matcher, target, scores
         self.title = f"{title}: {matcher.images} images, {target}"
         weights = bootstrap_weights(matcher.images, len(scores[RAW]))
-        self._draws = {name: measure(matcher, own, target, weights) for name, own in scores.items()}
+        draws = side_by_side(
+            lambda own: measure(matcher, own, target, weights), list(scores.values()), len(scores[RAW])
+        )
+        self._draws = dict(zip(scores, draws, strict=True))
 
     def figure(self, name: str, metric: str, against: str | None = None) -> tuple[float, float]:
         """The value and the half-width of its 95% interval; with `against`, of the paired difference."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import binom, norm
+from scipy.special import bdtr, ndtri
 
 from edgecal.runtime.calibrator import Thresholds
 from edgecal.runtime.errors import EdgecalError
@@ -97,11 +97,11 @@ def _lower_bound(hits: np.ndarray, totals: np.ndarray, confidence: float) -> flo
         return 0.0
     # The Hoeffding-Bentkus p-value of "the true loss is this high", for losses between 0 and 1.
     divergence = loss * np.log(max(loss, 1e-12) / risks) + (1 - loss) * np.log((1 - loss) / (1 - risks))
-    p_values = np.minimum(np.exp(-count * divergence), np.e * binom.cdf(np.ceil(count * loss), count, risks))
+    p_values = np.minimum(np.exp(-count * divergence), np.e * bdtr(np.ceil(count * loss), count, risks))
     pooled = hits.sum() / totals.sum()
     spread = np.sqrt(((hits - pooled * totals) ** 2).sum()) / totals.sum()
     return float(
-        min(1 - risks[p_values <= 1 - confidence].min(initial=1), pooled - norm.ppf(confidence) * spread)
+        min(1 - risks[p_values <= 1 - confidence].min(initial=1), pooled - ndtri(confidence) * spread)
     )
 
 

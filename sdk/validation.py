@@ -10,6 +10,7 @@ from edgecal.runtime.tables import Tables, sigmoid
 from edgecal.sdk.matching import Matcher, Target
 from edgecal.sdk.methods.samples import Fitted, Samples, image_folds
 from edgecal.sdk.metrics import WORKING_SCORE, ece
+from edgecal.sdk.parallel import side_by_side
 from edgecal.sdk.runs import select_images
 
 FOLDS = 5
@@ -47,11 +48,13 @@ class CrossValidation:
 
     def scores(self, fit: Callable[[Samples], Fitted]) -> np.ndarray:
         found, scores = self.matcher.run.survivors, self.raw.copy()
-        for fold in np.unique(self._scored_fold):
+
+        def score(fold: int) -> None:
+            tables = fit(self.samples[self._fold[self.samples.image] != fold]).tables
             rows = self._scored_fold[found.image] == fold
-            scores[rows] = calibrated_scores(
-                fit(self.samples[self._fold[self.samples.image] != fold]).tables, found, rows
-            )
+            scores[rows] = calibrated_scores(tables, found, rows)
+
+        side_by_side(score, np.unique(self._scored_fold).tolist(), len(self.samples))
         return scores
 
     def is_worse(self, scores: np.ndarray, simpler: np.ndarray) -> bool:
