@@ -9,7 +9,7 @@ import onnx
 
 from edgecal.exporters import candidates
 from edgecal.exporters.attention import rewrite_attention
-from edgecal.exporters.body import convolve_before_upsampling, split_convolutions, take_camera_frames
+from edgecal.exporters.body import convolve_before_joining, split_convolutions, take_camera_frames
 from edgecal.exporters.builder import Builder
 from edgecal.exporters.context import FEATURES
 from edgecal.exporters.graph import opset_of, rebuild, simplify
@@ -49,8 +49,9 @@ def assemble(
     body = rewrite_attention(body, identity.input_size, for_cpu)
     if for_cpu:
         body = split_convolutions(body)
-    if for_cpu and precision != "int8":
-        body = convolve_before_upsampling(body)
+    # OpenVINO joins maps in place, and in INT8 each partial sum would be rounded.
+    if target == "cpu" and precision != "int8":
+        body = convolve_before_joining(body)
     # In FP16, weights divided by 255 would lose their digits.
     body = take_camera_frames(body, identity, for_cpu, fold=precision != "fp16")
     try:

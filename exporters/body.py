@@ -1,5 +1,7 @@
 """Rewrites of the backbone and neck that keep their results."""
 
+from functools import reduce
+
 import numpy as np
 import onnx
 
@@ -56,26 +58,38 @@ def split_convolutions(model: onnx.ModelProto) -> onnx.ModelProto:
     return rebuild(model, graph, replace=replace)
 
 
-def convolve_before_upsampling(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Where a 1x1 convolution reads an upsampled map, convolve that map while it is still small."""
-    index, graph, replace = Index(model), Builder("edgecal/upsample", opset_of(model)), {}
+def convolve_before_joining(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Where a 1x1 convolution reads joined maps, convolve each and add, which copies nothing."""
+    index, graph, replace = Index(model), Builder("edgecal/join", opset_of(model)), {}
     for name in index.producer:
         convolution = index.plain_conv(name)
         join = index.made_by(convolution[0].input[0], "Concat") if convolution else None
-        resize = index.made_by(join.input[0], "Resize") if join and len(join.input) == 2 else None
-        if not (convolution and join and resize) or attribute(resize, "mode", b"nearest") != b"nearest":
+        if not (convolution and join) or attribute(join, "axis") != 1:
             continue
         node, weights, bias = convolution
-        by_scales = len(resize.input) == 3 and resize.input[2] in index.constants
-        coarse = index.shape(resize.input[0])[1:2]
-        pointwise = weights.shape[2:] == (1, 1) and attribute(node, "strides", [1, 1]) == [1, 1]
-        if by_scales and pointwise and any(coarse) and attribute(join, "axis") == 1:
-            small = graph.value(resize.input[0]).op("Conv", weights[:, : coarse[0]])
-            large = small.op("Resize", None, graph.value(resize.input[2]), **attributes(resize))
-            replace[name] = (
-                graph.value(join.input[1]).op("Conv", weights[:, coarse[0] :], bias) + large
-            ).name
+        widths = [sum(index.shape(part)[1:2]) for part in join.input]
+        unpadded = not any(attribute(node, "pads", [])) and attribute(node, "strides", [1, 1]) == [1, 1]
+        if weights.shape[1:] == (sum(widths), 1, 1) and all(widths) and unpadded:
+            pieces = np.split(weights, np.cumsum(widths)[:-1], axis=1)
+            terms = [
+                _convolved(index, graph, part, piece, bias if place == 0 else None)
+                for place, (part, piece) in enumerate(zip(join.input, pieces, strict=True))
+            ]
+            replace[name] = reduce(lambda total, term: term + total, terms).name
     return rebuild(model, graph, replace=replace)
+
+
+def _convolved(
+    index: Index, graph: Builder, name: str, weights: np.ndarray, bias: np.ndarray | None
+) -> Value:
+    """A map that was upsampled is convolved while it is still small."""
+    parameters, resize = [weights] if bias is None else [weights, bias], index.made_by(name, "Resize")
+    if resize and attribute(resize, "mode", b"nearest") == b"nearest":
+        by_scales = len(resize.input) == 3 and resize.input[2] in index.constants
+        if by_scales and index.shape(resize.input[0])[1:2] == weights.shape[1:2]:
+            small = graph.value(resize.input[0]).op("Conv", *parameters)
+            return small.op("Resize", None, graph.value(resize.input[2]), **attributes(resize))
+    return graph.value(name).op("Conv", *parameters)
 
 
 def _channel_ranges(index: Index, node: onnx.NodeProto, name: str) -> dict[str, tuple[int, int]]:

@@ -40,8 +40,8 @@ def _html(block: Block) -> str:
     if isinstance(block, Table):
         rows = [("th", block.columns), *(("td", row) for row in block.rows)]
         lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) for tag, cells in rows)
-        rows = "".join(f"<tr>{line}</tr>" for line in lines)
-        return f"<h2>{escape(block.title)}</h2><div><table>{rows}</table></div>"
+        body = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f"<h2>{escape(block.title)}</h2><div><table>{body}</table></div>"
     title, figure = block
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
