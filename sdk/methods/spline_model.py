@@ -16,6 +16,8 @@ from edgecal.sdk.methods.samples import Samples
 _CONTEXT_KNOTS = 7
 _LEAST_SLOPE = 0.05
 _SWITCHED_OFF = 1e7
+# A prior of about 0.3 logits on the surface's level, so that a few images cannot spoil good scores.
+_PULL_TO_GIVEN = 10.0
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class SplineModel:
             + np.kron(_bends(self.size_knots) + 0.1 * _steps(sizes), np.eye(scores)) / scores
             + np.kron(_steps(sizes), _steps(scores))
         )
-        blocks = [smoothing.surface * surface + 0.01 * np.eye(len(surface))]
+        blocks = [smoothing.surface * surface + _PULL_TO_GIVEN / len(surface) * np.eye(len(surface))]
         for name, knots in self.context_knots.items():
             curve = smoothing.context * (_bends(knots) + 0.3 * _steps(len(knots))) + 0.3 * np.eye(len(knots))
             blocks.append(curve if name in smoothing.features else _SWITCHED_OFF * np.eye(len(knots)))

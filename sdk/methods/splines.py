@@ -20,7 +20,7 @@ _FOLDS = 5
 # Score and size knots: a coarse surface is enough while only the context curves are wanted.
 _COARSE, _FINE = (5, 3), (12, 6)
 # In summed log loss: smaller gains are noise.
-_GAIN_TO_RETUNE, _GAIN_TO_KEEP = 1.0, 0.3
+_GAIN_TO_RETUNE = 3.0
 
 
 def fit_splines(samples: Samples, context: bool = True) -> Fitted:
@@ -70,7 +70,7 @@ def _choose(model: SplineModel, image: np.ndarray, strengths: Sequence[str]) -> 
                 best = trial
     for feature in reversed(best.features):
         without = replace(best, features=tuple(name for name in best.features if name != feature))
-        if loss(without) < loss(best) + _GAIN_TO_KEEP:
+        if loss(without) <= loss(best):
             best = without
     return best, start
 
