@@ -46,6 +46,7 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
                 ([x for x in known if x.family != f], [x for x in unseen if x.family == f]) for f in FAMILIES
             ],
             "sources": [(known, other)],
+            "images only": [(known, unseen)],
         }
         for held_out, splits in experiments.items():
             trials = []
@@ -63,14 +64,18 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
             for domain in dict.fromkeys(t.domain for t in trials if features == "rich" and recipe.tables):
                 own = summarise([trial for trial in trials if trial.domain == domain])
                 both = (f"{own['working_ece'][name]:.2f}" for name in ("left alone", "with guards"))
-                helped.append([domain, *both, f"{1 - own['abstained']:.0%}"])
+                helped.append([held_out, domain, *both, f"{1 - own['abstained']:.0%}"])
     header = ["Features", "Unseen", "MAE alone", "constant", "regressor", "Working ECE alone", "regressor"]
     header += ["with guards", "oracle", "Abstained", "Harmed", "ECE alone / regressor / oracle"]
     print_table(
         f"On top of '{calibrator.method}'; MAE of the {'offset' if column else 'temperature'}", header, rows
     )
     if helped:
-        print_table("The default, by domain", ["Domain", "Working ECE alone", "with guards", "Acted"], helped)
+        print_table(
+            "The default, by domain",
+            ["Unseen", "Domain", "Working ECE alone", "with guards", "Acted"],
+            helped,
+        )
 
 
 def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:

@@ -55,7 +55,8 @@ def observe(
             shape = tuple(index.constants[node.input[1]].dims)
             if attribute(node, "group", 1) == 1 and np.prod(shape[1:]) <= _WIDEST_WINDOW:
                 rows = _windows(found[node.input[0]][0], shape[2:], random)
-                product = rows.T @ (rows / np.float32(len(rows) * len(frames)))
+                rows /= np.sqrt(len(rows) * len(frames))
+                product = rows.T @ rows
                 moments[node.output[0]] = np.add(product, moments.get(node.output[0], 0), out=product)
     counts = np.r_[np.ones(_VALUES_PER_FRAME), np.zeros(2 * _TOP_PER_FRAME)]
     values = {
@@ -95,8 +96,9 @@ def round_weights(
     step = np.maximum(np.abs(rows[:, :-1]).max(axis=1), 1e-8).astype(np.float32) / np.float32(127)
     rest = (rows / step[:, None]).T.copy()
     if moments is not None:
-        damping = np.r_[np.full(len(moments) - 1, 0.01 * np.diag(moments)[:-1].mean() + 1e-9), 1e-6]
-        factor = np.linalg.cholesky(np.linalg.inv(moments + np.diag(damping)))
+        # The damping keeps the inverse sound where the frames were few or flat.
+        damping = np.r_[np.full(len(moments) - 1, 0.01 * np.diag(moments)[:-1].mean() + 1e-9), 1e-3]
+        factor = np.linalg.cholesky(np.linalg.inv(moments.astype(float) + np.diag(damping)))
         errors = np.zeros_like(rest)
         for place in range(len(rest)):
             rest[place] -= factor[place, :place] @ errors[:place]
