@@ -113,4 +113,4 @@ if __name__ == "__main__":
         else:
             scale, size = case.split("-")
             contenders = random_weights(options.data, options.work, scale, int(size))
-            report(f"Random weights, size {scale.upper()}, {size} x {size}", contenders, options, 10, False)
+            report(f"Random weights, size {scale.upper()}, {size} x {size}", contenders, options, 5, False)

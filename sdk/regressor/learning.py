@@ -11,6 +11,7 @@ from edgecal.runtime.drift import Summary
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.identity import Identity
 from edgecal.runtime.regressor import FEATURES, QUANTILES, Adaptation, RegressorInfo, summary_features
+from edgecal.runtime.reports import with_progress
 from edgecal.runtime.statistics import TRAITS
 from edgecal.sdk.regressor.domains import CLEAN
 from edgecal.sdk.regressor.models import MODELS, fit_model, forward_selection
@@ -129,7 +130,7 @@ def validate(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[str, list[Trial]
             for h in (0, 1)
         ]
     trials: list[Trial] = []
-    for known, unseen in splits:
+    for known, unseen in with_progress(splits, "Validating", len(splits)):
         if len(known) >= 3 and unseen:
             learnt = Learnt(known, recipe)
             trials += try_on(learnt, learnt.info, unseen, recipe.correct)
