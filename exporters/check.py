@@ -17,8 +17,9 @@ from edgecal.runtime.letterbox import as_float_input, letterbox
 from edgecal.runtime.patterns import pattern_frames
 from edgecal.runtime.tables import sigmoid
 
-_SCORE_TOLERANCE = 2e-4
-_BOX_TOLERANCE = 0.1
+_TOLERANCES = {SCORES: 2e-4, BOXES: 0.1}
+# A deep network magnifies rounding, so they widen with the source's own, up to this factor.
+_MOST_WIDENING = 25
 # Lower precision moves every score a little; losing this share of them means that it broke.
 _MOST_LOST = 0.5
 
@@ -31,23 +32,27 @@ def check_exact(exported: Exported, source: Source) -> None:
     """The candidates must be the source's best scores, and each survivor one of its boxes."""
     identity = exported.spec.identity
     ours, theirs = runner(exported.model), runner(source.layout.model)
+    reordered = runner(source.layout.model, optimise=False)
     inputs = input_values(exported.spec, 0.0, None)
     limit = np.tile(identity.input_size[::-1], 2)
     for image in check_frames(identity):
         found = ours(inputs | {tensors.IMAGE: image})
-        expected = theirs({source.layout.model.graph.input[0].name: as_float_input(image, identity)})
+        feeds = {source.layout.model.graph.input[0].name: as_float_input(image, identity)}
+        expected, again = theirs(feeds), reordered(feeds)
+        score_tolerance, box_tolerance = (
+            np.clip(4 * np.abs(expected[name] - again[name]).max(), least, _MOST_WIDENING * least)
+            for name, least in _TOLERANCES.items()
+        )
         scores, boxes = expected[SCORES], np.clip(expected[BOXES], 0, limit)
         best = -np.sort(-scores[scores > identity.budget.floor])[: identity.budget.candidates]
         best = np.pad(best, (0, identity.budget.candidates - len(best)))
         error = np.abs(np.maximum(sigmoid(found[tensors.LOGITS][0]), identity.budget.floor) - best)
-        _require(
-            error.max() < _SCORE_TOLERANCE + identity.budget.floor, f"scores differ by {error.max():.2g}"
-        )
+        _require(error.max() < score_tolerance + identity.budget.floor, f"scores differ by {error.max():.2g}")
         for *box, class_id, logit in found[tensors.SURVIVORS][0, :, :6]:
             if logit > tensors.EMPTY:
-                alike = np.abs(scores[:, int(class_id)] - sigmoid(logit)) < _SCORE_TOLERANCE
+                alike = np.abs(scores[:, int(class_id)] - sigmoid(logit)) < score_tolerance
                 gap = np.abs(boxes[alike] - box).max(axis=1).min(initial=np.inf)
-                _require(gap < _BOX_TOLERANCE, f"a box is {gap:.2g} pixels from the source's")
+                _require(gap < box_tolerance, f"a box is {gap:.2g} pixels from the source's")
 
 
 def check_close(exported: Exported, exact: Exported, images: Sequence[np.ndarray]) -> None:

@@ -162,9 +162,9 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
         return rebuild(onnx.load(options.optimized_model_filepath))
 
 
-def runner(model: onnx.ModelProto) -> Callable[..., dict[str, np.ndarray]]:
+def runner(model: onnx.ModelProto, optimise: bool = True) -> Callable[..., dict[str, np.ndarray]]:
     """A function from named inputs to named outputs. Inputs that the model lacks are ignored."""
-    session = open_session(model.SerializeToString())
+    session = open_session(model.SerializeToString(), optimise=optimise)
     inputs, outputs = [info.name for info in model.graph.input], [info.name for info in model.graph.output]
 
     def run(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
