@@ -15,19 +15,21 @@ from edgecal.runtime import Run
 from edgecal.sdk.runs import join_runs
 
 COPIES = 40
-# The kernel's own figure, since a child's `ru_maxrss` starts from its parent's size.
+# Each command reports its own peak, since a child's `ru_maxrss` starts from its parent's size.
 PROGRAM = """
-import atexit, re
 from edgecal.cli import main
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
-main()
+try:
+    main()
+finally:
+    from edgecal.runtime.hardware import peak_memory_mib
+    print(peak_memory_mib())
 """
 
 
 def measured(*command: object) -> str:
     start = time.perf_counter()
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM, *map(str, command)], text=True)
-    return f"{time.perf_counter() - start:.1f} s, {int(printed.split()[-1]) / 1024:.0f} MiB"
+    return f"{time.perf_counter() - start:.1f} s, {float(printed.split()[-1]):.0f} MiB"
 
 
 def enlarged(folder: Path, work: Path, copies: int) -> tuple[Path, Path]:

@@ -49,7 +49,7 @@ def assemble(
     body = rewrite_attention(body, identity.input_size, for_cpu)
     if for_cpu:
         body = split_convolutions(body)
-    # OpenVINO joins maps in place, and in INT8 each partial sum would be rounded.
+    # This slows OpenVINO down, and in INT8 each partial sum would be rounded.
     if target == "cpu" and precision != "int8":
         body = convolve_before_joining(body)
     # In FP16, weights divided by 255 would lose their digits.
