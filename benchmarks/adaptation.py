@@ -8,9 +8,9 @@ from common import arguments, calibrated, print_table
 from threadpoolctl import threadpool_limits
 
 from edgecal.runtime import Calibrator, Run
-from edgecal.runtime.drift import WINDOW, Summary, measure_drift
-from edgecal.runtime.monitor import FRAMES_PER_LOOK
-from edgecal.runtime.statistics import run_statistics
+from edgecal.runtime.adaptation.drift import WINDOW, Summary, measure_drift
+from edgecal.runtime.adaptation.monitor import FRAMES_PER_LOOK
+from edgecal.runtime.adaptation.statistics import run_statistics
 from edgecal.sdk import collect, derive_domains, fit, fit_regressor
 from edgecal.sdk.regressor.domains import FAMILIES
 from edgecal.sdk.regressor.learning import summarise, try_on

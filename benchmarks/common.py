@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgecal.runtime.hardware import describe_machine
+from edgecal.runtime.diagnostics.hardware import describe_machine
 
 # The peers report usage and install packages unless told not to; OpenVINO keeps quiet in CI.
 os.environ |= {"CI": "true", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}

@@ -15,8 +15,8 @@ from common import arguments, calibrated, print_machine, print_table
 
 from edgecal import sdk
 from edgecal.runtime import Detector
-from edgecal.runtime.sources import open_source
-from edgecal.runtime.timing import interleaved
+from edgecal.runtime.diagnostics.timing import interleaved
+from edgecal.runtime.frames.sources import open_source
 
 EDGECAL = [sys.executable, "-m", "edgecal.cli"]
 FIRST_RESULT = {

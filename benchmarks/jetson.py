@@ -11,7 +11,7 @@ from common import print_machine, print_table
 from contenders import Contender, Race
 
 from edgecal import runtime, sdk
-from edgecal.runtime.nvidia import current_gpu
+from edgecal.runtime.engine.nvidia import current_gpu
 
 
 def trtexec_ms(engine: Path) -> str:

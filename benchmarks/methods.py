@@ -9,17 +9,18 @@ import numpy as np
 from common import arguments, print_table
 
 from edgecal.runtime import Run
-from edgecal.runtime.tables import sigmoid
-from edgecal.sdk import evaluate, plots
-from edgecal.sdk.comparison import Comparison
-from edgecal.sdk.matching import Matcher, Target
+from edgecal.runtime.calibration.tables import sigmoid
+from edgecal.sdk import evaluate
 from edgecal.sdk.methods import METHODS, RAW, fitter
 from edgecal.sdk.methods.samples import Samples
-from edgecal.sdk.metrics import TITLES, measure
-from edgecal.sdk.results import read_results
-from edgecal.sdk.validation import calibrated_scores
+from edgecal.sdk.reports import plots
+from edgecal.sdk.runs.results import read_results
+from edgecal.sdk.scoring.comparison import Comparison
+from edgecal.sdk.scoring.matching import Correctness, Matcher
+from edgecal.sdk.scoring.metrics import TITLES, measure
+from edgecal.sdk.scoring.validation import calibrated_scores
 
-HALF = Target.parse(0.5)
+HALF = Correctness.parse(0.5)
 SETS = ("coco_world_n", "voc_yolov3")
 COUNTS, DRAWS = (25, 100, 400), 8
 BASELINES = ("platt", "shared-platt", "isotonic", "box-size", "temperature", "temperature-nll")

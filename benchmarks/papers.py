@@ -8,16 +8,16 @@ from methods import HALF, SETS, split
 
 from edgecal import sdk
 from edgecal.runtime import Run
-from edgecal.runtime.tables import sigmoid
-from edgecal.sdk.augmentation import merge_scales
-from edgecal.sdk.comparison import Comparison
-from edgecal.sdk.matching import Matcher
+from edgecal.runtime.calibration.tables import sigmoid
+from edgecal.sdk.commands.augmentation import merge_scales
 from edgecal.sdk.methods import RAW, fitter
 from edgecal.sdk.methods.box_size import Group
 from edgecal.sdk.methods.samples import Samples
-from edgecal.sdk.metrics import measure
-from edgecal.sdk.ranking import by_class
-from edgecal.sdk.validation import calibrated_scores
+from edgecal.sdk.scoring.comparison import Comparison
+from edgecal.sdk.scoring.matching import Matcher
+from edgecal.sdk.scoring.metrics import measure
+from edgecal.sdk.scoring.ranking import by_class
+from edgecal.sdk.scoring.validation import calibrated_scores
 
 STEPS = (
     "Histogram binning",

@@ -12,7 +12,7 @@ import numpy as np
 from common import arguments, calibrated, print_machine, print_table
 
 from edgecal.runtime import Run
-from edgecal.sdk.runs import join_runs
+from edgecal.sdk.runs.joining import join_runs
 
 COPIES = 40
 # Each command reports its own peak, since a child's `ru_maxrss` starts from its parent's size.
@@ -21,7 +21,7 @@ from edgecal.cli import main
 try:
     main()
 finally:
-    from edgecal.runtime.hardware import peak_memory_mib
+    from edgecal.runtime.diagnostics.hardware import peak_memory_mib
     print(peak_memory_mib())
 """
 

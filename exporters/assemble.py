@@ -7,23 +7,25 @@ import msgspec
 import numpy as np
 import onnx
 
-from edgecal.exporters import candidates
-from edgecal.exporters.attention import rewrite_attention
-from edgecal.exporters.body import convolve_before_joining, split_convolutions, take_camera_frames
-from edgecal.exporters.builder import Builder
-from edgecal.exporters.context import FEATURES
-from edgecal.exporters.graph import opset_of, rebuild, simplify
-from edgecal.exporters.head import Level
-from edgecal.exporters.int8 import to_int8
-from edgecal.exporters.layouts import BOXES, SCORES, Grid, from_distances
-from edgecal.exporters.options import DEFAULT_NMS_ROUNDS, GraphOptions
-from edgecal.exporters.precision import to_fp16
-from edgecal.exporters.source import Source
-from edgecal.exporters.sparse_head import from_sparse_head
-from edgecal.exporters.tail import add_tail
+from edgecal.exporters.graph.builder import Builder
+from edgecal.exporters.graph.editing import opset_of, rebuild, simplify
+from edgecal.exporters.options import GraphOptions
+from edgecal.exporters.precision.fp16 import to_fp16
+from edgecal.exporters.precision.int8 import to_int8
+from edgecal.exporters.rewrites.attention import rewrite_attention
+from edgecal.exporters.rewrites.body import convolve_before_joining, split_convolutions, take_camera_frames
+from edgecal.exporters.sources.head import Level
+from edgecal.exporters.sources.layouts import BOXES, SCORES, Grid, from_distances
+from edgecal.exporters.sources.source import Source
+from edgecal.exporters.tail import candidates
+from edgecal.exporters.tail.context import FEATURES
+from edgecal.exporters.tail.outputs import add_tail
+from edgecal.exporters.tail.sparse_head import from_sparse_head
+from edgecal.runtime.common import defaults
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.identity import Identity
-from edgecal.runtime.spec import TAIL_NODES, ModelSpec
+from edgecal.runtime.formats.identity import Identity
+from edgecal.runtime.formats.spec import TAIL_NODES, ModelSpec
+from edgecal.runtime.formats.targets import DEFAULT_PRECISION
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ def assemble(
     range_frames: Sequence[np.ndarray] = (),
 ) -> Exported:
     """`range_frames` are the letterboxed images from which INT8 takes its ranges."""
-    target, precision = options.target or "cpu", options.precision or "fp32"
-    for_cpu = target != "tensorrt"
+    profile, precision = options.profile, options.precision or DEFAULT_PRECISION
+    for_cpu = not profile.fixed_shapes
     ends = candidates.head_inputs(head, sparse=for_cpu) if head else [SCORES, BOXES]
     # INT8 is judged by its effect on every score and box, which takes the whole head.
     judged = candidates.head_inputs(head, sparse=False) if head and precision == "int8" else []
@@ -50,7 +52,7 @@ def assemble(
     if for_cpu:
         body = split_convolutions(body)
     # This slows OpenVINO down, and in INT8 each partial sum would be rounded.
-    if target == "cpu" and precision != "int8":
+    if profile.convolves_before_joining and precision != "int8":
         body = convolve_before_joining(body)
     # In FP16, weights divided by 255 would lose their digits.
     body = take_camera_frames(body, identity, for_cpu, fold=precision != "fp16")
@@ -64,7 +66,7 @@ def assemble(
     if precision == "fp16":
         body = to_fp16(body)
     elif precision == "int8":
-        body, ranges = to_int8(body, ends, _with_scores(body, head, grid), range_frames, target)
+        body, ranges = to_int8(body, ends, _with_scores(body, head, grid), range_frames, profile)
         identity = msgspec.structs.replace(identity, int8_ranges=ranges)
 
     graph = Builder(TAIL_NODES, opset_of(body))
@@ -74,12 +76,12 @@ def assemble(
         choose = from_sparse_head if for_cpu else candidates.from_dense_head
         found = choose(graph, head, grid, identity.budget)
     add_tail(
-        graph, found, identity, target, options.nms_rounds or DEFAULT_NMS_ROUNDS, not options.no_calibration
+        graph, found, identity, profile, options.nms_rounds or defaults.NMS_ROUNDS, not options.no_calibration
     )
     state = "left as it is" if head is None else "folded" if head[0].folded else "linear, no fold needed"
     spec = ModelSpec(
         identity=identity,
-        target=target,
+        target=profile.name,
         precision=precision,
         head=f"{source.layout.name}, {state}",
         context=FEATURES,

@@ -6,16 +6,16 @@ import numpy as np
 import onnx
 
 from edgecal.exporters.assemble import Exported
-from edgecal.exporters.freeze import input_values
-from edgecal.exporters.graph import runner
-from edgecal.exporters.layouts import BOXES, SCORES
-from edgecal.exporters.source import Source
-from edgecal.runtime import spec as tensors
+from edgecal.exporters.graph.editing import runner
+from edgecal.exporters.sources.layouts import BOXES, SCORES
+from edgecal.exporters.sources.source import Source
+from edgecal.runtime.calibration.tables import sigmoid
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.identity import Identity
-from edgecal.runtime.letterbox import as_float_input, letterbox
-from edgecal.runtime.patterns import pattern_frames
-from edgecal.runtime.tables import sigmoid
+from edgecal.runtime.formats import spec as tensors
+from edgecal.runtime.formats.identity import Identity
+from edgecal.runtime.frames.letterbox import as_float_input, letterbox
+from edgecal.runtime.frames.patterns import pattern_frames
+from edgecal.runtime.inference.inputs import input_values
 
 _TOLERANCES = {SCORES: 2e-4, BOXES: 0.1}
 # A deep network magnifies rounding, so they widen with the source's own, up to this factor.

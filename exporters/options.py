@@ -1,17 +1,32 @@
 """The choices that shape an export."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Any, TypedDict, get_args
 
-from edgecal.exporters.vocabulary import Classes
+from edgecal.exporters.sources.vocabulary import Classes
+from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.identity import Budget
-from edgecal.runtime.spec import Precision, Target
+from edgecal.runtime.formats.identity import Budget
+from edgecal.runtime.formats.targets import DEFAULT_TARGET, PROFILES, Precision, Profile, Target
 
 MAX_INPUT_SIDE = 4096
-MAX_BATCH = 64
-DEFAULT_NMS_ROUNDS = 12
+
+
+class GraphKeywords(TypedDict, total=False):
+    """The fields of `GraphOptions`, as the keywords of a public call."""
+
+    target: Target | None
+    precision: Precision | None
+    classes: Classes | None
+    add_padding: bool | None
+    text_embeddings: PathLike | None
+    input_size: tuple[int, int] | None
+    floor: float | None
+    candidates: int | None
+    nms_iou: float | None
+    survivors: int | None
+    nms_rounds: int | None
+    no_calibration: bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +66,10 @@ class GraphOptions:
             raise EdgecalError(f"Expected 1 to 256 NMS rounds; got {self.nms_rounds}.")
         self.budget()
 
+    @property
+    def profile(self) -> Profile:
+        return PROFILES[self.target or DEFAULT_TARGET]
+
     def given(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
 
@@ -59,22 +78,3 @@ class GraphOptions:
         usual = Budget()
         chosen.setdefault("survivors", min(usual.survivors, chosen.get("candidates", usual.candidates)))
         return Budget(**chosen)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FrozenOptions:
-    """What a frozen model fixes, since the image is its only input."""
-
-    frame_size: tuple[int, int] | None = None
-    """Height and width of the frames; by default the content fills the input."""
-    threshold: float | str = 0.25
-    batch: int = 1
-    input_format: Literal["uint8", "float"] = "uint8"
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.batch <= MAX_BATCH:
-            raise EdgecalError(f"Expected a batch of 1 to {MAX_BATCH}; got {self.batch}.")
-        if self.input_format not in ("uint8", "float"):
-            raise EdgecalError(f"The input format must be uint8 or float; got {self.input_format!r}.")
-        if self.frame_size and min(self.frame_size) < 1:
-            raise EdgecalError(f"The frame size must be positive; got {self.frame_size}.")

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from dataclasses import replace as replace_option
 from pathlib import Path
 
@@ -12,23 +13,47 @@ from msgspec.structs import replace
 
 from edgecal.exporters.assemble import Exported, assemble, resize_refusal
 from edgecal.exporters.check import check_close, check_exact, check_frames, check_frozen
-from edgecal.exporters.freeze import freeze, tail_alone
-from edgecal.exporters.head import find_head
-from edgecal.exporters.loading import from_ultralytics, load_model
-from edgecal.exporters.options import FrozenOptions, GraphOptions
-from edgecal.exporters.source import given_names, read_source
-from edgecal.runtime.calibrator import Calibrator
+from edgecal.exporters.deploy.freeze import freeze
+from edgecal.exporters.deploy.options import FrozenOptions
+from edgecal.exporters.deploy.split import tail_alone
+from edgecal.exporters.options import GraphOptions
+from edgecal.exporters.sources.head import find_head
+from edgecal.exporters.sources.loading import from_ultralytics, load_model
+from edgecal.exporters.sources.source import given_names, read_source
+from edgecal.runtime.adaptation.regressor import Regressor
+from edgecal.runtime.calibration.calibrator import Calibrator
+from edgecal.runtime.common import kinds
+from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.common.outputs import Output, Outputs
+from edgecal.runtime.engine.reference import Reference, reference_path
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike, atomic_path
-from edgecal.runtime.identity import Identity
-from edgecal.runtime.images import Frame, load_picture
-from edgecal.runtime.letterbox import letterbox
-from edgecal.runtime.reference import Reference, reference_path
-from edgecal.runtime.regressor import Regressor
-from edgecal.runtime.spec import METADATA_KEY, ModelSpec
+from edgecal.runtime.formats.identity import Identity
+from edgecal.runtime.formats.spec import METADATA_KEY, ModelSpec
+from edgecal.runtime.frames.images import Frame, load_picture
+from edgecal.runtime.frames.letterbox import letterbox
 
 RANGE_FRAMES = 64
 _NO_FLOOR = 1e-6
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Where an export goes."""
+
+    model: Output
+    reference: Output | None = None
+    """The file that `verify` needs, for a model that becomes an engine."""
+
+    @classmethod
+    def claim(cls, outputs: Outputs, path: PathLike) -> "ModelFiles":
+        if Path(path).suffix != ".onnx":
+            raise EdgecalError(f"The model's name must end in .onnx; got {path}.")
+        return cls(outputs.claim(path, kinds.MODEL))
+
+    def with_reference(self, outputs: Outputs, spec: ModelSpec) -> "ModelFiles":
+        if not spec.profile.builds_engine:
+            return self
+        return ModelFiles(self.model, outputs.claim(reference_path(self.model), kinds.REFERENCE))
 
 
 def build_graph(path: PathLike, options: GraphOptions, images: Sequence[Frame] = ()) -> Exported:
@@ -41,7 +66,7 @@ def build_graph(path: PathLike, options: GraphOptions, images: Sequence[Frame] =
     precision = options.precision or "fp32"
     operators = {node.op_type for node in model.graph.node}
     if any("Quantize" in name for name in operators) and (
-        precision != "fp32" or options.target == "tensorrt"
+        precision != "fp32" or options.profile.builds_engine
     ):
         raise EdgecalError(
             f"{path} is quantised already, so it exports only as it is, for the cpu target. "
@@ -71,16 +96,16 @@ def build_graph(path: PathLike, options: GraphOptions, images: Sequence[Frame] =
 
 def write_model(
     exported: Exported,
-    output: PathLike,
+    output: ModelFiles,
     *,
     calibrator: Calibrator | None = None,
     regressor: bytes | None = None,
     frozen: FrozenOptions | None = None,
-    images: Sequence[Frame] | None = None,
+    images: Sequence[Frame] = (),
 ) -> ModelSpec:
-    """Write the model. A TensorRT one gets `verify`'s file beside it, unless `images` is None."""
+    """Write the model. `images` are for its reference file, if it gets one."""
     model, spec = exported.model, exported.spec
-    if not spec.calibrates and (calibrator or regressor or spec.target == "openvino"):
+    if not spec.calibrates and (calibrator or regressor or spec.profile.separate_tail):
         raise EdgecalError(
             "--no-calibration goes with neither a calibrator, a regressor nor the openvino target."
         )
@@ -93,27 +118,27 @@ def write_model(
             raise EdgecalError(
                 "A frozen model cannot adapt, so it takes no regressor. Leave one of them out."
             )
-        if objection := Regressor(regressor).objection(spec.identity, spec.calibrator):
-            raise EdgecalError(f"The regressor does not belong with this model: {objection}.")
+        if mismatch := Regressor(regressor).mismatch(spec.identity, spec.calibrator):
+            raise EdgecalError(f"The regressor does not belong with this model: {mismatch}.")
         spec = replace(spec, regressor=regressor)
     if frozen:
         original = Exported(model, spec)
         model, spec = freeze(model, spec, frozen)
         check_frozen(model, spec, original)
-    if spec.target == "openvino":
+    if spec.profile.separate_tail:
         spec = replace(spec, tail=tail_alone(model).SerializeToString())
     onnx.helper.set_model_props(model, {METADATA_KEY: spec.encode()})
-    with atomic_path(output) as scratch:
+    with output.model.scratch() as scratch:
         scratch.write_bytes(model.SerializeToString())
-        if spec.target == "tensorrt" and images is not None:
-            Reference.record(scratch, spread(images, Reference.FRAMES)).save(reference_path(output))
+        if output.reference is not None:
+            Reference.record(scratch, spread(images, Reference.FRAMES)).save(output.reference)
     return spec
 
 
 @contextmanager
 def temporary_export(exported: Exported) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        write_model(exported, Path(folder, "model.onnx"))
+        write_model(exported, ModelFiles(Outputs().claim(Path(folder, "model.onnx"), kinds.MODEL)))
         yield Path(folder, "model.onnx")
 
 

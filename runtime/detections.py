@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from edgecal.runtime.boxes import greedy_nms
 from edgecal.runtime.errors import needs_extra
+from edgecal.runtime.inference.boxes import greedy_nms
 
 if TYPE_CHECKING:
     import supervision

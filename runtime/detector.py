@@ -8,20 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgecal.runtime import spec as tensors
+from edgecal.runtime.adaptation.drift import Drift
+from edgecal.runtime.adaptation.monitor import Monitor
+from edgecal.runtime.adaptation.regressor import Adaptation
 from edgecal.runtime.backends import Backend, open_backend
-from edgecal.runtime.calibrator import Calibrator, load_calibrator
-from edgecal.runtime.detections import Detections
-from edgecal.runtime.drift import Drift
-from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.identity import as_names, class_mask
-from edgecal.runtime.images import Frame, Picture, load_picture
-from edgecal.runtime.letterbox import Letterboxed, Placement, as_float_input, letterbox
-from edgecal.runtime.monitor import Monitor
-from edgecal.runtime.observation import ALWAYS_OBSERVED_LOGIT, Observation
-from edgecal.runtime.regressor import Adaptation
-from edgecal.runtime.table_inputs import (
+from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
+from edgecal.runtime.calibration.table_inputs import (
     NEVER,
     RESIDUAL,
     TEMPERATURE,
@@ -30,13 +22,21 @@ from edgecal.runtime.table_inputs import (
     lowest_useful_logit,
     table_inputs,
 )
-from edgecal.runtime.tables import Tables
+from edgecal.runtime.calibration.tables import Tables
+from edgecal.runtime.common import defaults
+from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.detections import Detections
+from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.formats import spec as tensors
+from edgecal.runtime.formats.identity import as_names, class_mask
+from edgecal.runtime.frames.images import Frame, Picture, load_picture
+from edgecal.runtime.frames.letterbox import Letterboxed, Placement, as_float_input, letterbox
+from edgecal.runtime.inference.observation import ALWAYS_OBSERVED_LOGIT, Observation
 
 if TYPE_CHECKING:
-    from edgecal.runtime.sources import Source
-    from edgecal.runtime.streaming import StreamResult
+    from edgecal.runtime.frames.sources import Source
+    from edgecal.runtime.frames.streaming import StreamResult
 
-DEFAULT_THRESHOLD = 0.25
 Threshold = float | str | None
 
 
@@ -76,7 +76,7 @@ class Detector:
         self._monitor = Monitor(self.spec, adapt) if (monitor or adapt) and not self.spec.frozen else None
         if not self.spec.frozen:
             self._set_tables(self.calibrator)
-            if self.spec.target == "tensorrt":
+            if self.spec.profile.fixed_shapes:
                 self._restart_nms()
 
     def __call__(
@@ -95,7 +95,7 @@ class Detector:
         """
         ready = self.prepare(frame)
         if threshold is None:
-            threshold = DEFAULT_THRESHOLD if self.spec.threshold is None else self.spec.threshold
+            threshold = defaults.THRESHOLD if self.spec.threshold is None else self.spec.threshold
         wanted = as_names(classes)
         with self._lock:
             self._select(threshold, wanted)
@@ -121,7 +121,7 @@ class Detector:
         one_label: bool = False,
     ) -> "Generator[StreamResult, None, None]":
         """Detect in each frame of a folder, video, camera, URL or iterable, decoding the next meanwhile."""
-        from edgecal.runtime.streaming import stream
+        from edgecal.runtime.frames.streaming import stream
 
         return stream(source, self.prepare, self, threshold, classes, one_label)
 
@@ -207,7 +207,7 @@ class Detector:
         self._inputs[THRESHOLDS] = thresholds
         if not self.spec.frozen:
             inputs = {THRESHOLDS: thresholds}
-            if self.spec.target != "tensorrt":
+            if not self.spec.profile.fixed_shapes:
                 cutoff = min(lowest_useful_logit(self._inputs), ALWAYS_OBSERVED_LOGIT)
                 inputs[tensors.CUTOFF] = np.array([max(cutoff, tensors.EMPTY)], np.float32)
             self._set_inputs(inputs)

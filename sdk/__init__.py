@@ -2,36 +2,36 @@
 
 from typing import TYPE_CHECKING
 
-from edgecal.runtime.lazy import lazy_exports
+from edgecal.runtime.common.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from edgecal.sdk.augmentation import fit_tta as fit_tta
-    from edgecal.sdk.calibration import calibrate as calibrate
-    from edgecal.sdk.collection import collect as collect
+    from edgecal.sdk.commands.augmentation import fit_tta as fit_tta
+    from edgecal.sdk.commands.calibration import calibrate as calibrate
+    from edgecal.sdk.commands.collection import collect as collect
+    from edgecal.sdk.commands.detection import detect as detect
+    from edgecal.sdk.commands.evaluation import evaluate as evaluate
+    from edgecal.sdk.commands.exporting import export as export
+    from edgecal.sdk.commands.fitting import fit as fit
+    from edgecal.sdk.commands.rescoring import apply as apply
     from edgecal.sdk.datasets import read_dataset as read_dataset
     from edgecal.sdk.demo.pipeline import run_demo as run_demo
-    from edgecal.sdk.detection import detect as detect
-    from edgecal.sdk.evaluation import apply as apply
-    from edgecal.sdk.evaluation import evaluate as evaluate
-    from edgecal.sdk.exporting import export as export
-    from edgecal.sdk.fitting import fit as fit
     from edgecal.sdk.regressor.distributions import compare_logits as compare_logits
     from edgecal.sdk.regressor.domains import derive_domains as derive_domains
     from edgecal.sdk.regressor.prediction import predict_correction as predict_correction
     from edgecal.sdk.regressor.training import fit_regressor as fit_regressor
 
 _MODULES = {
-    "apply": "evaluation",
-    "calibrate": "calibration",
-    "collect": "collection",
+    "apply": "commands.rescoring",
+    "calibrate": "commands.calibration",
+    "collect": "commands.collection",
     "compare_logits": "regressor.distributions",
     "derive_domains": "regressor.domains",
-    "detect": "detection",
-    "evaluate": "evaluation",
-    "export": "exporting",
-    "fit": "fitting",
+    "detect": "commands.detection",
+    "evaluate": "commands.evaluation",
+    "export": "commands.exporting",
+    "fit": "commands.fitting",
     "fit_regressor": "regressor.training",
-    "fit_tta": "augmentation",
+    "fit_tta": "commands.augmentation",
     "predict_correction": "regressor.prediction",
     "read_dataset": "datasets",
     "run_demo": "demo.pipeline",

@@ -15,11 +15,11 @@ import onnxruntime
 import pytest
 
 from edgecal.runtime import Calibrator
-from edgecal.runtime.letterbox import letterbox
-from edgecal.runtime.run import Labels, Run, RunInfo
-from edgecal.runtime.tables import Curve, Surface, Tables, logit
+from edgecal.runtime.calibration.tables import Curve, Surface, Tables, logit
+from edgecal.runtime.formats.run import Labels, Run, RunInfo
+from edgecal.runtime.frames.letterbox import letterbox
 from edgecal.sdk.demo.scenes import make_scene
-from edgecal.sdk.results import with_features
+from edgecal.sdk.runs.results import with_features
 
 DEMO_MODEL = Path(str(resources.files("edgecal.sdk.demo") / "detector.onnx"))
 ROOT = Path(__file__).resolve().parents[1]

@@ -7,7 +7,7 @@ import pytest
 from support import DEMO_MODEL, edgecal
 
 from edgecal.runtime import Calibrator
-from edgecal.runtime.tables import Tables
+from edgecal.runtime.calibration.tables import Tables
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def folder(tmp_path, scenes, calibrated, calibrator):
         ("detect model.onnx labels.json --coco labels.json", "would replace an input"),
         ("detect source.onnx images", "edgecal calibrate"),
         ("build model.onnx -o out.engine", "--target tensorrt"),
-        ("fit labels.json -o old.json", "not an NPZ file"),
+        ("fit labels.json -o new.json", "not an NPZ file"),
     ],
 )
 def test_a_mistake_is_named_and_changes_no_file(folder, command, reason):

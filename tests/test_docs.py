@@ -17,7 +17,7 @@ from edgecal import sdk
 from edgecal.cli import edgecal
 from edgecal.sdk.demo.scenes import CLASS_NAMES, write_scenes
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NAMES = dict(zip(CLASS_NAMES, ("person", "car", "bus", "truck", "dog", "cat"), strict=True))
 
 

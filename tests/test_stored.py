@@ -9,9 +9,9 @@ from support import as_rows, assert_same
 
 from edgecal import sdk
 from edgecal.runtime import Calibrator, Detector, Run, inspect
-from edgecal.runtime.drift import Summary
-from edgecal.runtime.regressor import Regressor
-from edgecal.runtime.statistics import run_statistics
+from edgecal.runtime.adaptation.drift import Summary
+from edgecal.runtime.adaptation.regressor import Regressor
+from edgecal.runtime.adaptation.statistics import run_statistics
 
 
 @pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.spec import ModelSpec
+from edgecal.runtime.formats.spec import ModelSpec
 
 BACKENDS = ("ort-cpu", "ort-cuda", "ort-tensorrt", "openvino", "tensorrt")
 ENGINE_SUFFIXES = (".engine", ".plan")
@@ -44,7 +44,7 @@ def open_backend(model: PathLike, name: str | None = None, threads: int | None =
     from edgecal.runtime.backends.ort import OrtBackend
 
     backend = OrtBackend(model, name if name and name != "openvino" else "ort-cpu", threads)
-    if (name or backend.spec.target) != "openvino":
+    if (name or backend.spec.profile.backend) != "openvino":
         return backend
     from edgecal.runtime.backends.openvino import OpenVinoBackend
 

@@ -8,9 +8,9 @@ from types import ModuleType
 import numpy as np
 
 from edgecal.runtime.backends.ort import open_session
+from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError, needs_extra
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.spec import ModelSpec
+from edgecal.runtime.formats.spec import ModelSpec
 
 _CONVERTER = "openvino.tools.ovc"
 # The tail's nodes are small, and a larger pool would compete with OpenVINO's own.

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.spec import IMAGE, METADATA_KEY, ModelSpec
+from edgecal.runtime.formats.spec import IMAGE, METADATA_KEY, ModelSpec
 
 _PROVIDERS = {
     "ort-cpu": ["CPUExecutionProvider"],

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from edgecal.runtime import nvidia
-from edgecal.runtime.engines import REBUILD, read_engine
+from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.engine import nvidia
+from edgecal.runtime.engine.description import REBUILD, read_engine
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.spec import COUNT, DETECTIONS, IMAGE, SETTLED
+from edgecal.runtime.formats.spec import COUNT, DETECTIONS, IMAGE, SETTLED
 
 _EVERY_FRAME = (DETECTIONS, COUNT, SETTLED)
 

@@ -1,33 +1,40 @@
 """Reading labelled images, with the format recognised unaided."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
+from typing_extensions import Unpack
+
+from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.common.keywords import check_keywords
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.sources import Frames, Source, list_images, open_source
+from edgecal.runtime.frames.sources import Frames, Source, list_images, open_source
 from edgecal.sdk.datasets.dataset import Dataset
 from edgecal.sdk.datasets.locate import with_images
+from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
 
 _LABEL_SUFFIXES = (".json", ".yaml", ".yml", ".xml")
 _SPLIT_FOLDERS = ("val", "valid", "test", "train")
 
 
-def open_frames(
-    source: PathLike | Dataset, images: PathLike | None = None, split: str | None = None
-) -> tuple[Source, Dataset | None]:
+def open_frames(source: PathLike | Dataset, options: LabelOptions) -> tuple[Source, Dataset | None]:
     """The frames of a data set together with it, or of anything else that `open_source` takes."""
     if not isinstance(source, Dataset):
-        if not (os.path.exists(source) and _label_files(Path(source), split)):  # noqa: PTH110 (a pipeline is no path)
+        if not (os.path.exists(source) and _label_files(Path(source), options.split)):  # noqa: PTH110 (a pipeline is no path)
             return open_source(source), None
-        source = read_dataset(source, images=images, split=split)
+        source = load_dataset(source, options)
     return Frames(source.image_paths, source.name, source.image_names), source
 
 
-def read_dataset(
-    path: PathLike, *, images: PathLike | None = None, split: str | None = None, find_images: bool = True
-) -> Dataset:
+def read_dataset(path: PathLike, *, find_images: bool = True, **options: Unpack[LabelKeywords]) -> Dataset:
     """Read COCO, Roboflow or LVIS JSON, a YOLO folder or YAML file, or a folder of Pascal VOC XML."""
+    check_keywords("read_dataset", options, LabelKeywords)
+    return load_dataset(path, LabelOptions(**options), find_images)
+
+
+def load_dataset(path: PathLike, options: LabelOptions, find_images: bool = True) -> Dataset:
+    images, split = options.images, options.split
     path, folder = Path(path), None if images is None else Path(images)
     if not path.exists():
         raise EdgecalError(f"Cannot find the data set {path}.")
@@ -44,6 +51,7 @@ def read_dataset(
             f"{path} holds several labels files ({', '.join(f.name for f in files[:5])}). Name one."
         )
     dataset = _read(files, path if path.is_dir() else path.parent, folder, split)
+    dataset = replace(dataset, label_files=tuple(files))
     if not dataset.image_names:
         raise EdgecalError(f"The data set {path} lists no images.")
     if dataset.image_paths or not find_images:

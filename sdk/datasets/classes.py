@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from edgecal.runtime.common.files import decode_json, read_text
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike, decode_json, read_text
-from edgecal.runtime.identity import is_padding, name_key
-from edgecal.runtime.run import ANY_CLASS, Labels
-
-ClassMap = Mapping[str, str] | PathLike | None
+from edgecal.runtime.formats.identity import is_padding, name_key
+from edgecal.runtime.formats.run import ANY_CLASS, Labels
+from edgecal.sdk.datasets.options import ClassMap
 
 IGNORE = "ignore"
 _REGION_NAMES = ("dontcare", "ignoredregions")

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from edgecal.runtime.common.files import decode_json, read_text
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import decode_json, read_text
 from edgecal.sdk.datasets.dataset import Dataset, Id, id_key, make_labels
 
 AnyId = int | float | str

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.run import Labels
+from edgecal.runtime.formats.run import Labels
 
 Id = int | str
 
@@ -27,6 +27,13 @@ class Dataset:
     image_paths: tuple[Path, ...] = ()
     """Empty when only the labels were asked for."""
     notes: tuple[str, ...] = field(default=())
+    label_files: tuple[Path, ...] = ()
+    """Every file that was read, other than the images."""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """What no output may replace."""
+        return self.label_files + self.image_paths
 
     def digest(self) -> str:
         """The same wherever the data set is stored."""

@@ -10,8 +10,8 @@ from unicodedata import normalize
 import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.images import Header, read_header
-from edgecal.runtime.sources import list_images
+from edgecal.runtime.frames.images import Header, read_header
+from edgecal.runtime.frames.sources import list_images
 from edgecal.sdk.datasets.dataset import Dataset
 
 

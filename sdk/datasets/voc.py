@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element, ParseError
 import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
 
+from edgecal.runtime.common.files import read_bytes
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import read_bytes
 from edgecal.sdk.datasets.dataset import Dataset, make_labels
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from edgecal.runtime.common.files import read_text
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import read_text
-from edgecal.runtime.images import read_header
-from edgecal.runtime.sources import list_images
+from edgecal.runtime.frames.images import read_header
+from edgecal.runtime.frames.sources import list_images
 from edgecal.sdk.datasets.dataset import Dataset, make_labels
 
 NAME_FILES = ("classes.txt", "obj.names", "classes.names", "labels/classes.txt")

@@ -3,13 +3,13 @@
 from importlib import resources
 from pathlib import Path
 
-from edgecal.runtime.files import PathLike, write_bytes
-from edgecal.runtime.reports import Report
-from edgecal.sdk.calibration import calibrate
-from edgecal.sdk.collection import collect
+from edgecal.runtime.common.files import PathLike, write_bytes
+from edgecal.runtime.common.reports import Report
+from edgecal.sdk.commands.calibration import calibrate
+from edgecal.sdk.commands.collection import collect
+from edgecal.sdk.commands.detection import detect
+from edgecal.sdk.commands.evaluation import evaluate
 from edgecal.sdk.demo.scenes import write_scenes
-from edgecal.sdk.detection import detect
-from edgecal.sdk.evaluation import evaluate
 
 _FIT_SCENES, _TEST_SCENES, _PICTURES = 500, 500, 8
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from edgecal.runtime.files import write_bytes
+from edgecal.runtime.common.files import write_bytes
 
 CLASS_NAMES = ("disc", "hexagon", "square", "triangle", "star", "cross")
 _FRAME_SIZES = ((320, 240), (240, 320), (320, 180), (288, 288))

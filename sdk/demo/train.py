@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from edgecal.runtime.identity import Identity
-from edgecal.runtime.letterbox import as_float_input, letterbox
+from edgecal.runtime.formats.identity import Identity
+from edgecal.runtime.frames.letterbox import as_float_input, letterbox
 from edgecal.sdk.demo.network import BOX_BINS, INPUT_SIZE, DemoDetector
 from edgecal.sdk.demo.scenes import CLASS_NAMES, make_scene
 

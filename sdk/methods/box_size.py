@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgecal.runtime.calibration.tables import Surface, Tables
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.tables import Surface, Tables
 from edgecal.sdk.methods.curves import classes_with_evidence, through_supports
 from edgecal.sdk.methods.samples import Fitted, Samples
-from edgecal.sdk.metrics import cross_entropy
-from edgecal.sdk.ranking import interpolated_ap
+from edgecal.sdk.scoring.metrics import cross_entropy
+from edgecal.sdk.scoring.ranking import interpolated_ap
 
 SIZE_BINS = (2, 3, 4, 5, 6)
 SCORE_BINS = (4, 5, 6, 8, 10, 12, 14)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from edgecal.runtime.tables import Curve
+from edgecal.runtime.calibration.tables import Curve
 from edgecal.sdk.methods.samples import Samples
-from edgecal.sdk.ranking import by_class
+from edgecal.sdk.scoring.ranking import by_class
 
 # With fewer correct detections a class's own curve is noise, so it takes the shared one.
 LEAST_CORRECT = 5

@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.isotonic import IsotonicRegression
 
-from edgecal.runtime.tables import MAX_KNOTS, Surface, Tables
+from edgecal.runtime.calibration.tables import MAX_KNOTS, Surface, Tables
 from edgecal.sdk.methods.curves import classes_with_evidence, through_supports
 from edgecal.sdk.methods.samples import Fitted, Samples
 

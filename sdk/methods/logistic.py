@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
+from edgecal.runtime.calibration.tables import sigmoid
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.tables import sigmoid
 from edgecal.sdk.methods.samples import Samples
 
 _MOST_STEPS = 60

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgecal.runtime.tables import LOGIT_LIMIT, Curve, Surface, Tables
+from edgecal.runtime.calibration.tables import LOGIT_LIMIT, Curve, Surface, Tables
 from edgecal.sdk.methods.logistic import Problem, Weights, thinned
 from edgecal.sdk.methods.samples import Fitted, Samples
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from edgecal.runtime.tables import Tables, sigmoid
-from edgecal.sdk.matching import Matcher, Target
+from edgecal.runtime.calibration.tables import Tables, sigmoid
+from edgecal.sdk.scoring.matching import Correctness, Matcher
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Samples:
     """The raw score under which the detector reported nothing, if known."""
 
     @classmethod
-    def of(cls, matcher: Matcher, target: Target) -> "Samples":
+    def of(cls, matcher: Matcher, correctness: Correctness) -> "Samples":
         found, identity = matcher.run.survivors, matcher.run.info.identity
-        outcome, counts = matcher.outcomes(found.logit, target)
+        outcome, counts = matcher.outcomes(found.logit, correctness)
         columns = (found.logit.astype(float), found.class_id, found.size, found.image, outcome)
         return cls(*columns, found.context, matcher.classes, identity.budget.floor if identity else None)[
             counts

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
-from edgecal.runtime.tables import LOGIT_LIMIT, SMALLEST_SIZE, Curve, Surface
+from edgecal.runtime.calibration.tables import LOGIT_LIMIT, SMALLEST_SIZE, Curve, Surface
 from edgecal.sdk.methods.logistic import Problem, Weights
 from edgecal.sdk.methods.samples import Samples
 

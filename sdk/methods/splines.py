@@ -9,8 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from edgecal.exporters.context import SURVIVOR_FEATURES
-from edgecal.runtime.tables import Curve, Tables
+from edgecal.exporters.tail.context import SURVIVOR_FEATURES
+from edgecal.runtime.calibration.tables import Curve, Tables
 from edgecal.sdk.methods.logistic import Weights, thinned
 from edgecal.sdk.methods.samples import Fitted, Samples, image_folds
 from edgecal.sdk.methods.spline_model import Smoothing, SplineModel

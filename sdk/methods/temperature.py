@@ -3,11 +3,11 @@
 import numpy as np
 from scipy.optimize import minimize_scalar
 
+from edgecal.runtime.calibration.tables import Tables, sigmoid
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.tables import Tables, sigmoid
 from edgecal.sdk.methods.logistic import thinned
 from edgecal.sdk.methods.samples import Fitted, Samples
-from edgecal.sdk.metrics import ece
+from edgecal.sdk.scoring.metrics import ece
 
 GRID = np.round(0.4 + 0.05 * np.arange(33), 2)
 PAPER_FLOOR = 0.001

@@ -14,9 +14,9 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 
-from edgecal.exporters.builder import OPSET, Builder, tensor_info
-from edgecal.exporters.graph import rebuild
-from edgecal.runtime.regressor import INPUT, METADATA_KEY, OUTPUT, RegressorInfo
+from edgecal.exporters.graph.builder import OPSET, Builder, tensor_info
+from edgecal.exporters.graph.editing import rebuild
+from edgecal.runtime.adaptation.regressor import INPUT, METADATA_KEY, OUTPUT, RegressorInfo
 
 
 def to_onnx(pipelines: Sequence[Pipeline], shift: np.ndarray, info: RegressorInfo) -> bytes:

@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import cramervonmises_2samp
 
-from edgecal.runtime.files import PathLike, check_output
-from edgecal.runtime.reports import Report, Table
-from edgecal.sdk.page import write_page
-from edgecal.sdk.plots import literal, new_figure
+from edgecal.runtime.common.files import PathLike, check_output
+from edgecal.runtime.common.reports import Report, Table
 from edgecal.sdk.regressor.domains import domain_name
 from edgecal.sdk.regressor.sets import check_collected
-from edgecal.sdk.runs import Runs, load_runs, paths_among
+from edgecal.sdk.reports.page import write_page
+from edgecal.sdk.reports.plots import literal, new_figure
+from edgecal.sdk.runs.joining import Runs, load_runs, paths_among
 
 _QQ_POINTS = 1000
 # The test ranks both samples together, which is slow; past this size it finds any difference anyway.

@@ -9,16 +9,16 @@ import cv2
 import msgspec
 import numpy as np
 
+from edgecal.runtime.common.files import PathLike, check_output
+from edgecal.runtime.common.reports import Report
 from edgecal.runtime.detector import Detector
-from edgecal.runtime.files import PathLike, check_output
-from edgecal.runtime.letterbox import Letterboxed
-from edgecal.runtime.reports import Report
-from edgecal.runtime.run import Run
-from edgecal.runtime.sources import Frames
-from edgecal.sdk.collection import collect, observe_in_parts
+from edgecal.runtime.formats.run import Run
+from edgecal.runtime.frames.letterbox import Letterboxed
+from edgecal.runtime.frames.sources import Frames
+from edgecal.sdk.commands.collection import collect, observe_in_parts
 from edgecal.sdk.datasets import read_dataset
-from edgecal.sdk.datasets.classes import ClassMap
-from edgecal.sdk.runs import join_runs
+from edgecal.sdk.datasets.options import ClassMap
+from edgecal.sdk.runs.joining import join_runs
 
 CLEAN = "clean"
 # Each takes the letterbox's content, a strength in the network's pixels or grey levels, and a generator.

@@ -7,12 +7,18 @@ from typing import Any
 import numpy as np
 from sklearn.pipeline import Pipeline
 
-from edgecal.runtime.drift import Summary
+from edgecal.runtime.adaptation.drift import Summary
+from edgecal.runtime.adaptation.regressor import (
+    FEATURES,
+    QUANTILES,
+    Adaptation,
+    RegressorInfo,
+    summary_features,
+)
+from edgecal.runtime.adaptation.statistics import TRAITS
+from edgecal.runtime.common.reports import with_progress
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.identity import Identity
-from edgecal.runtime.regressor import FEATURES, QUANTILES, Adaptation, RegressorInfo, summary_features
-from edgecal.runtime.reports import with_progress
-from edgecal.runtime.statistics import TRAITS
+from edgecal.runtime.formats.identity import Identity
 from edgecal.sdk.regressor.domains import CLEAN
 from edgecal.sdk.regressor.models import MODELS, fit_model, forward_selection
 from edgecal.sdk.regressor.sets import BOTH_HALVES, ImageSet
@@ -63,8 +69,8 @@ class Learnt:
         x = x[:, self.columns]
         self.pipelines: list[Pipeline] = [fit_model(recipe.model, x, y, groups) for y in targets]
         if recipe.tables and recipe.home:
-            at_home = self.predict(np.array([list(summary_features(recipe.home).values())]))[0]
-            self.shift = self.shift + np.array([1, 0]) - at_home
+            on_reference = self.predict(np.array([list(summary_features(recipe.home).values())]))[0]
+            self.shift = self.shift + np.array([1, 0]) - on_reference
         self.info = RegressorInfo(
             predicts="residual" if recipe.tables else "temperature",
             model=recipe.model,

@@ -3,16 +3,16 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from edgecal.runtime.adaptation.drift import Summary, measure_drift
+from edgecal.runtime.adaptation.regressor import Regressor
+from edgecal.runtime.adaptation.statistics import run_statistics
 from edgecal.runtime.backends.ort import read_spec
-from edgecal.runtime.calibrator import Calibrator, load_calibrator
-from edgecal.runtime.drift import Summary, measure_drift
+from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
+from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.common.reports import Report
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike
-from edgecal.runtime.regressor import Regressor
-from edgecal.runtime.reports import Report
-from edgecal.runtime.run import Run
-from edgecal.runtime.statistics import run_statistics
-from edgecal.sdk.collection import collect
+from edgecal.runtime.formats.run import Run
+from edgecal.sdk.commands.collection import collect
 
 
 def predict_correction(
@@ -38,14 +38,14 @@ def predict_correction(
     if differences := run.info.identity.differences(predictor.info.identity):
         raise EdgecalError(f"The regressor was trained for another detector ({'; '.join(differences)}).")
     loaded = load_calibrator(calibrator) if calibrator else read_spec(model).calibrator if model else None
-    if loaded and (objection := predictor.objection(run.info.identity, loaded)):
-        raise EdgecalError(f"The regressor does not go with this calibrator: {objection}.")
+    if loaded and (mismatch := predictor.mismatch(run.info.identity, loaded)):
+        raise EdgecalError(f"The regressor does not go with this calibrator: {mismatch}.")
     summary = Summary.of(*run_statistics(run))
     prediction, drift = (
         predictor.predict(summary),
         measure_drift(summary, loaded.reference if loaded else None),
     )
-    decision = predictor.info.decide(summary, drift, prediction, loaded.target if loaded else "0.5")
+    decision = predictor.info.decide(summary, drift, prediction, loaded.correct if loaded else "0.5")
     names = (
         ("slope", "offset")
         if predictor.info.tables

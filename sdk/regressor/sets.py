@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgecal.runtime.calibrator import Calibrator
-from edgecal.runtime.drift import WINDOW, Drift, Summary, measure_drift
+from edgecal.runtime.adaptation.drift import WINDOW, Drift, Summary, measure_drift
+from edgecal.runtime.adaptation.regressor import FEATURES, Adaptation, is_temperature_only, summary_features
+from edgecal.runtime.adaptation.statistics import run_statistics
+from edgecal.runtime.calibration.calibrator import Calibrator
+from edgecal.runtime.calibration.tables import Tables, sigmoid
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.regressor import FEATURES, Adaptation, is_temperature_only, summary_features
-from edgecal.runtime.run import Run
-from edgecal.runtime.statistics import run_statistics
-from edgecal.runtime.tables import Tables, sigmoid
-from edgecal.sdk.matching import Matcher, Target
+from edgecal.runtime.formats.run import Run
 from edgecal.sdk.methods.logistic import Problem, Weights
 from edgecal.sdk.methods.temperature import GRID, ece_by_temperature
-from edgecal.sdk.metrics import WORKING_SCORE, ece
 from edgecal.sdk.regressor.domains import CLEAN, domain_name
-from edgecal.sdk.runs import check_same_detector
+from edgecal.sdk.runs.joining import check_same_detector
+from edgecal.sdk.scoring.matching import Correctness, Matcher
+from edgecal.sdk.scoring.metrics import WORKING_SCORE, ece
 
 _LEAST_IMAGES = 30
 # A residual serves the detections that users act on, so it is fitted to those near and above that score.
@@ -77,8 +77,10 @@ def _sets_of(run: Run, calibrator: Calibrator | None, subsets: int, seed: int) -
     logits = (
         found.logit if absolute else tables.logits(found.logit, found.class_id, found.size, found.context)
     )
-    outcomes, counted = matcher.outcomes(logits, Target.parse(calibrator.target if calibrator else "0.5"))
-    by_iou = [matcher.outcomes(logits, Target.parse(iou)) for iou in (0.5, 0.75) if absolute]
+    outcomes, counted = matcher.outcomes(
+        logits, Correctness.parse(calibrator.correct if calibrator else "0.5")
+    )
+    by_iou = [matcher.outcomes(logits, Correctness.parse(iou)) for iou in (0.5, 0.75) if absolute]
     for half, images in _choices(matcher, subsets, np.random.default_rng(seed)):
         inside = np.isin(found.image, images)
         rows, summary = inside & counted, Summary.of(histograms[images], traits[images])

@@ -7,18 +7,18 @@ import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from edgecal.runtime.calibrator import Calibrator, load_calibrator
-from edgecal.runtime.drift import Summary
+from edgecal.runtime.adaptation.drift import Summary
+from edgecal.runtime.adaptation.regressor import RegressorInfo, is_temperature_only, tables_digest
+from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
+from edgecal.runtime.common.files import PathLike, check_output, write_bytes
+from edgecal.runtime.common.reports import Report, Table
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.files import PathLike, check_output, write_bytes
-from edgecal.runtime.regressor import RegressorInfo, is_temperature_only, tables_digest
-from edgecal.runtime.reports import Report, Table
-from edgecal.runtime.run import Run
+from edgecal.runtime.formats.run import Run
 from edgecal.sdk.regressor.conversion import to_onnx
 from edgecal.sdk.regressor.learning import HARM, Learnt, Recipe, summarise, validate, whole_runs
 from edgecal.sdk.regressor.models import paper_bootstrap
 from edgecal.sdk.regressor.sets import ImageSet, check_collected, image_sets
-from edgecal.sdk.runs import Runs, load_runs, paths_among
+from edgecal.sdk.runs.joining import Runs, load_runs, paths_among
 
 # The search takes time cubic in the number of image sets.
 MOST_SETS = 600
@@ -79,13 +79,18 @@ def make_recipe(
     assert identity is not None
     bound = None if calibrator is None else load_calibrator(calibrator).bound_to(identity)
     if bound is None or is_temperature_only(bound):
-        return Recipe(features, model, identity, None, bound.target if bound else "0.5"), bound
+        return Recipe(features, model, identity, None, bound.correct if bound else "0.5"), bound
     if bound.reference is None:
         raise EdgecalError(
             "A residual needs a calibrator that was fitted on a run of at least 24 images from 'collect'."
         )
     return Recipe(
-        features, model, identity, tables_digest(bound.tables), bound.target, Summary.at_home(bound.reference)
+        features,
+        model,
+        identity,
+        tables_digest(bound.tables),
+        bound.correct,
+        Summary.of_reference(bound.reference),
     ), bound
 
 

@@ -6,10 +6,10 @@ import pytest
 from support import DEMO_MODEL, as_rows, assert_same, frame, source_detections
 
 from edgecal import sdk
-from edgecal.exporters import sparse_head
+from edgecal.exporters.tail import sparse_head
 from edgecal.runtime import Calibrator, Detector, EdgecalError, Run
-from edgecal.runtime.letterbox import as_float_input, letterbox
-from edgecal.runtime.tables import sigmoid
+from edgecal.runtime.calibration.tables import sigmoid
+from edgecal.runtime.frames.letterbox import as_float_input, letterbox
 from edgecal.sdk.methods import METHODS
 
 TARGETS = pytest.mark.parametrize("target", ["cpu", "tensorrt"])

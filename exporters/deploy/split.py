@@ -1,0 +1,19 @@
+"""Cutting the tail off an exported model, for a backend that runs only the network."""
+
+import onnx
+
+from edgecal.exporters.graph.builder import tensor_info
+from edgecal.exporters.graph.editing import Index, rebuild
+from edgecal.runtime.formats import spec as tensors
+
+
+def tail_alone(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The tail as a model that takes the body's outputs, for a backend that runs the two apart."""
+    index = Index(model)
+    body = {x for node in index.nodes if not node.name.startswith(tensors.TAIL_NODES) for x in node.output}
+    # OpenVINO holds its maps with the channels last, so turning them that way costs it nothing.
+    body |= {n.output[0] for name in body for n in index.consumers[name] if n.op_type == "Transpose"}
+    tail = [node for node in index.nodes if node.output[0] not in body]
+    ends = dict.fromkeys(name for node in tail for name in node.input if name in body)
+    inputs = [*(tensor_info(name, index.shape(name)) for name in ends), *model.graph.input]
+    return rebuild(model, nodes=tail, inputs=inputs)

@@ -1,0 +1,1 @@
+"""Faster forms of the network that keep its results."""

@@ -1,0 +1,1 @@
+"""Users' models, brought into one form."""

@@ -1,0 +1,1 @@
+"""Noticing drift, and correcting for it without labels."""

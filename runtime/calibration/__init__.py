@@ -1,0 +1,1 @@
+"""Calibrators: their file, their tables and their form as graph inputs."""

@@ -1,0 +1,1 @@
+"""What every part needs: files, outputs, reports, defaults and lazy imports."""

@@ -1,0 +1,117 @@
+"""Reading and atomic writing, with errors that name the file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from edgecal.runtime.errors import EdgecalError
+
+PathLike = str | os.PathLike[str]
+Schema = TypeVar("Schema")
+
+
+def read_bytes(path: PathLike, kind: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise EdgecalError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
+
+
+def read_text(path: PathLike, kind: str) -> str:
+    try:
+        return read_bytes(path, kind).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise EdgecalError(f"The {kind} {path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_arrays(path: PathLike, kind: str) -> dict[str, np.ndarray]:
+    import zipfile
+    import zlib
+
+    try:
+        with Path(path).open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+            return dict(file)
+    except OSError as error:
+        raise EdgecalError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise EdgecalError(f"The {kind} {path} is cut short or is not an NPZ file: {error}.") from error
+
+
+def decode_json(text: str | bytes, schema: type[Schema], what: str) -> Schema:
+    try:
+        # Not strict, since labelling tools write 1 for true and "12" for 12.
+        return msgspec.json.decode(text, type=schema, strict=False)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise EdgecalError(f"{what} is not valid: {error}.") from error
+
+
+class _Header(msgspec.Struct):
+    format: str = ""
+    version: int = 0
+
+
+def stated_format(path: Path) -> str:
+    """The `format` of a JSON document, or "" for any other file."""
+    try:
+        return decode_json(read_text(path, "file"), _Header, str(path)).format
+    except EdgecalError:
+        return ""
+
+
+def decode_versioned(text: str | bytes, schema: type[Schema], kind: str, newest: int, what: str) -> Schema:
+    """Decode one of our JSON documents, naming another kind or a newer version before any detail."""
+    header = decode_json(text, _Header, what)
+    if header.format != f"edgecal.{kind}":
+        raise EdgecalError(f"{what} is not an edgecal {kind}: its format is {header.format or 'not given'}.")
+    if header.version > newest:
+        raise EdgecalError(
+            f"{what} has format version {header.version}; this release reads up to {newest}. Upgrade edgecal."
+        )
+    return decode_json(text, schema, what)
+
+
+@contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    # The suffix stays last, since some writers choose their format by it.
+    scratch = path.parent / f".{os.urandom(6).hex()}.partial{path.suffix}"
+    try:
+        if path.is_dir():
+            raise EdgecalError(f"Cannot write {path}: it is a folder. Name a file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.touch()
+        try:
+            yield scratch
+        finally:
+            scratch.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        reason = f"{error.filename} is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise EdgecalError(f"Cannot write {path}: {reason}. Choose another output path.") from error
+
+
+@contextmanager
+def atomic_path(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    with _scratch_beside(Path(path)) as scratch:
+        yield scratch
+        scratch.replace(path)
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def check_output(path: PathLike, *inputs: PathLike | None) -> None:
+    """Refuse, before any long work, an output that cannot be written or would replace an input."""
+    for source in inputs:
+        if source is not None and Path(source).resolve() == Path(path).resolve():
+            raise EdgecalError(f"The output {path} would replace an input. Choose another output path.")
+    with _scratch_beside(Path(path)):
+        pass

@@ -1,0 +1,1 @@
+"""Timing a model, and checking the machine that runs it."""

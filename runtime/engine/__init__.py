@@ -1,0 +1,1 @@
+"""TensorRT engines: building, describing and verifying them."""

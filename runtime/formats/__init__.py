@@ -1,0 +1,1 @@
+"""The stored descriptions of models and runs."""

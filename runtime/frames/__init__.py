@@ -1,0 +1,1 @@
+"""Images, videos and cameras, on their way into the graph."""

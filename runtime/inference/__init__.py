@@ -1,0 +1,1 @@
+"""Running the graph, and reading what it gives."""

@@ -1,0 +1,1 @@
+"""The commands' options and printing, by subject. `edgecal.cli` gathers them."""

@@ -1,0 +1,5 @@
+"""Calibrating from yes-or-no answers."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

@@ -1,0 +1,1 @@
+"""Detections on disk: runs, results files and what `detect` writes."""
