@@ -31,7 +31,7 @@ def take_camera_frames(
         replace = {first.output[0]: scaled.op("Conv", weights[:, order], bias, **attributes(first)).name}
     else:
         replace = {old: (planes.take(order, axis=1) / divisor).name}
-    return rebuild(model, graph, inputs=[], replace=replace)
+    return rebuild(model, graph, inputs=model.graph.input[1:], replace=replace)
 
 
 def split_convolutions(model: onnx.ModelProto) -> onnx.ModelProto:
