@@ -1,9 +1,12 @@
 """The calibrator file: tables, thresholds and the detector that they belong to."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import force_setattr, replace
 
+from edgecal.runtime.calibration.promises import Thresholds as Thresholds
 from edgecal.runtime.calibration.tables import Tables
 from edgecal.runtime.common import kinds
 from edgecal.runtime.common.files import PathLike, decode_versioned, read_text
@@ -13,17 +16,24 @@ from edgecal.runtime.formats.identity import Identity, is_padding, name_key
 
 VERSION = 1
 
-
-class Thresholds(msgspec.Struct, frozen=True):
-    """A stored operating point: one threshold on the calibrated score per class."""
-
-    values: tuple[float, ...]
-    description: str
-    guaranteed: bool = False
-    """Whether the description promises a precision or recall, which adapting would void."""
+Basis = Literal["labels", "answers", "estimated"]
+"""What a class's scores rest on: its boxed labels, yes-or-no answers about it, or only other classes."""
 
 
-class DriftReference(msgspec.Struct, frozen=True):
+class FittedOn(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Which images the tables have seen, so that figures measured on them can be marked."""
+
+    dataset: str = ""
+    """The hash of the whole data set. It is all that the first release recorded."""
+    image_keys: bytes = b""
+    """A 64-bit hash of each image, end to end. No name or picture can be read from it."""
+
+    def __post_init__(self) -> None:
+        if len(self.image_keys) % 8:
+            raise ValueError("the image keys must be 8 bytes each")
+
+
+class DriftReference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The mean and covariance of `runtime.adaptation.statistics.TRAITS` over the calibration frames."""
 
     traits: tuple[str, ...]
@@ -39,7 +49,9 @@ class DriftReference(msgspec.Struct, frozen=True):
             raise ValueError("the drift reference needs one entry per trait, and more frames than traits")
 
 
-class Calibrator(msgspec.Struct, frozen=True, kw_only=True):
+class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The correction for one detector's scores, as `edgecal fit` writes it."""
+
     format: str = "edgecal.calibrator"
     version: int = VERSION
     method: str
@@ -50,6 +62,9 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True):
     """What the confidence is the probability, or the expectation, of."""
     fit: dict[str, Any] = {}
     """How the fit went, for people to read. Nothing is computed from it."""
+    fitted_on: FittedOn = FittedOn()
+    basis: tuple[Basis, ...] = ()
+    """One per class. Where it is not given, it is read off the tables."""
     thresholds: dict[str, Thresholds] = {}
     reference: DriftReference | None = None
     """Label-free statistics of the calibration frames, against which drift is measured."""
@@ -64,13 +79,48 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True):
         for name, stored in self.thresholds.items():
             if len(stored.values) != count or not all(0 <= value <= 2 for value in stored.values):
                 raise ValueError(f"the thresholds {name!r} need one value from 0 to 2 for each class")
+        if not self.basis:
+            # Tables without one surface of a class's own do not show which classes had labels.
+            own = self.tables.classes or range(count)
+            force_setattr(self, "basis", tuple("labels" if i in own else "estimated" for i in range(count)))
+        if len(self.basis) != count:
+            raise ValueError(f"the basis needs one entry for each of the {count} classes")
+        if not self.fitted_on.dataset and isinstance(dataset := self.fit.get("dataset"), str):
+            # Where the first release kept it.
+            force_setattr(self, "fitted_on", replace(self.fitted_on, dataset=dataset))
+
+    @property
+    def estimated_classes(self) -> tuple[str, ...]:
+        """The classes that had neither labels nor answers. Padding prompts are left out."""
+        pairs = zip(self.class_names, self.basis, strict=True)
+        return tuple(name for name, basis in pairs if basis == "estimated" and not is_padding(name))
 
     @classmethod
     def load(cls, path: PathLike) -> "Calibrator":
+        """Read a calibrator file.
+
+        Args:
+            path: A file that `save` or `edgecal fit` wrote.
+
+        Returns:
+            The calibrator.
+
+        Raises:
+            EdgecalError: The file is unreadable, from a newer release, or has an unknown key.
+        """
         text = read_text(path, "calibrator")
         return decode_versioned(text, cls, "calibrator", VERSION, f"The calibrator {path}")
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the calibrator as JSON.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether it may replace a file that is not a calibrator.
+
+        Raises:
+            EdgecalError: The file cannot be written, or is in the way.
+        """
         as_output(path, kinds.CALIBRATOR, overwrite).write(msgspec.json.encode(self))
 
     def bound_to(self, identity: Identity) -> "Calibrator":
@@ -91,29 +141,60 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True):
                 )
         return self.for_classes(identity.vocabulary)
 
-    def for_classes(self, names: tuple[str, ...]) -> "Calibrator":
-        """Reorder by name. A class that the fit never saw gets the shared surface."""
+    def for_classes(self, names: tuple[str, ...], *, scores_unchanged: bool = False) -> "Calibrator":
+        """Reorder by name. A class that the fit never saw gets the shared surface, marked as estimated.
+
+        A detector's scores may move with its vocabulary, so adding or dropping a prompt ends every
+        promise. With `scores_unchanged`, a promise stays if all of the classes that earned it do.
+        """
         if names == self.class_names:
             return self
         known = {name_key(name): index for index, name in enumerate(self.class_names)}
         sources = [known.get(name_key(name), -1) for name in names]
+        same_classes = _keys(names) == _keys(self.class_names)
+        # A results file lists the data set's classes, not the prompts: a longer list is no change of model.
+        scores_unchanged = scores_unchanged or self.identity is None
 
         def reordered(tables: Tables) -> Tables:
             classes = {new: tables.classes[old] for new, old in enumerate(sources) if old in tables.classes}
-            return msgspec.structs.replace(tables, classes=classes)
+            return replace(tables, classes=classes)
 
-        thresholds = {}
-        for key, stored in self.thresholds.items():
-            # A guarantee says nothing of an unseen class, so it takes the middle threshold.
-            values = (*stored.values, sorted(stored.values)[len(stored.values) // 2])
-            thresholds[key] = msgspec.structs.replace(stored, values=tuple(values[old] for old in sources))
-        return msgspec.structs.replace(
+        def carried_over(stored: Thresholds) -> Thresholds:
+            middle = sorted(stored.values)[len(stored.values) // 2]
+            stored = replace(stored, values=tuple(stored.values[i] if i >= 0 else middle for i in sources))
+            if same_classes:
+                return stored
+            return stored.for_kept_classes(names if scores_unchanged else (), "the classes have changed")
+
+        return replace(
             self,
             class_names=names,
+            basis=tuple(self.basis[old] if old >= 0 else "estimated" for old in sources),
             tables=reordered(self.tables),
             results_tables=self.results_tables and reordered(self.results_tables),
-            thresholds=thresholds,
+            thresholds={key: carried_over(stored) for key, stored in self.thresholds.items()},
         )
+
+    def without_promises(self, reason: str) -> "Calibrator":
+        """The same thresholds, promising nothing. `reason` completes "no longer a guarantee, since"."""
+        return replace(self, thresholds={k: v.without_promises(reason) for k, v in self.thresholds.items()})
+
+    def filter_warning(self, threshold: str, classes: Iterable[str]) -> str | None:
+        """What to tell someone who uses the stored `threshold` and keeps only `classes`, if anything."""
+        stored, kept = self.thresholds.get(threshold), _keys(classes)
+        if stored is None or not stored.pooled:
+            return None
+        pools = [promise.classes for promise in stored.promises if promise.pooled] or [self.class_names]
+        if all(_keys(pool) <= kept for pool in pools):
+            return None
+        return (
+            f"The threshold {threshold!r} makes its promise for all classes pooled, so it does not hold "
+            f"for the classes kept here. For a promise per class, fit with --want-{threshold} CLASS=GOAL."
+        )
+
+
+def _keys(names: Iterable[str]) -> set[str]:
+    return {name_key(name) for name in names if not is_padding(name)}
 
 
 def load_calibrator(calibrator: PathLike | Calibrator) -> Calibrator:
