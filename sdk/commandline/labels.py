@@ -7,6 +7,7 @@ import click
 from edgecal.sdk.commandline.common import (
     JSON,
     call,
+    choice,
     command,
     option,
     output,
@@ -22,6 +23,14 @@ DATA = together(
 RESULTS = together(
     option("--detections", "A COCO results file, in place of runs.", metavar="FILE"),
     option("--labels", "Its labels.", metavar="FILE"),
+    DATA,
+)
+CHECK = together(
+    option("--unlabelled", "Classes that the images show without boxes: leave them out.", metavar="A,B"),
+    option("--absent", "Classes that are absent wherever they have no box.", metavar="A,B"),
+    choice(
+        "--empty-images", "Images without a box: not annotated yet, or truly empty.", "skip", "background"
+    ),
 )
 
 

@@ -18,9 +18,13 @@ _LABEL_SUFFIXES = (".json", ".yaml", ".yml", ".xml")
 _SPLIT_FOLDERS = ("val", "valid", "test", "train")
 
 
-def open_frames(source: PathLike | Dataset, options: LabelOptions) -> tuple[Source, Dataset | None]:
+def open_frames(
+    source: PathLike | Dataset, options: LabelOptions, need_labels: bool = True
+) -> tuple[Source, Dataset | None]:
     """The frames of a data set together with it, or of anything else that `open_source` takes."""
     if not isinstance(source, Dataset):
+        if not need_labels and os.path.isdir(source) and options == LabelOptions():  # noqa: PTH112
+            return open_source(source), None
         if not (os.path.exists(source) and _label_files(Path(source), options.split)):  # noqa: PTH110 (a pipeline is no path)
             return open_source(source), None
         source = load_dataset(source, options)

@@ -36,6 +36,7 @@ class Results:
     run: Run
     rows: np.ndarray
     """Each of the run's detections' place in the file."""
+    dataset: Dataset
 
 
 def read_results(path: PathLike, labels: PathLike, options: LabelOptions | None = None) -> Results:
@@ -67,7 +68,9 @@ def read_results(path: PathLike, labels: PathLike, options: LabelOptions | None 
     # Names may repeat within a labels file, so its own numbering stands.
     own = np.where(match.to_model >= 0, np.arange(len(match.to_model)), match.to_model)
     truth = replace(match, to_model=own).relabel(dataset.labels)
-    return Results(Run(info, np.array(dataset.image_names), dataset.image_sizes, found, truth), order)
+    return Results(
+        Run(info, np.array(dataset.image_names), dataset.image_sizes, found, truth), order, dataset
+    )
 
 
 def with_features(
