@@ -10,6 +10,8 @@ class ContextReader:
         """`model` is `exporters.tail.context.survivor_features_model`, serialised."""
         self._session = open_session(model, threads=1)
         self.names = [output.name for output in self._session.get_outputs()]
+        # An ensemble holds the model of the release that wrote it, which may take fewer inputs.
+        self._inputs = [entry.name for entry in self._session.get_inputs()]
 
     def __call__(
         self,
@@ -22,5 +24,7 @@ class ContextReader:
         boxes = np.clip(xyxy, 0, np.tile(frame_size, 2)).astype(np.float32)
         size = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)) / np.float32(max(frame_size))
         columns = {"xyxy": boxes, "classes": class_id, "logits": logits, "ranks": np.arange(len(boxes))}
-        features = self._session.run(self.names, {name: x.astype(np.float32) for name, x in columns.items()})
+        columns["content"] = np.array([0, 0, *frame_size])
+        feed = {name: columns[name].astype(np.float32) for name in self._inputs}
+        features = self._session.run(self.names, feed)
         return size, dict(zip(self.names, features, strict=True))

@@ -21,7 +21,7 @@ class CheckKeywords(TypedDict, total=False):
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions:
     unlabelled: Sequence[str] | str = ()
-    """Classes that the images may show without a box. They are left out. A string has commas between names."""
+    """Classes that the images may show without a box, to leave out. In a string, commas part them."""
     absent: Sequence[str] | str = ()
     """Classes that are absent wherever they have no box, so that detections of them there are false."""
     empty_images: EmptyImages | None = None
