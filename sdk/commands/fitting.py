@@ -169,11 +169,6 @@ def fit_run(run: Run, options: FitOptions) -> Fit:
 
 def run_notes(run: Run, matcher: Matcher) -> list[str]:
     notes = list(run.info.notes.get("messages", []))
-    if unboxed := [repr(run.info.class_names[index]) for index in np.flatnonzero(matcher.never_boxed)]:
-        notes.append(
-            "Listed but never boxed, though often detected, "
-            f"and so taken as unlabelled: {', '.join(unboxed)}."
-        )
     if run.info.shard[1] > 1:
         notes.append(f"This is only shard {run.info.shard[0]} of {run.info.shard[1]}.")
     return notes

@@ -5,17 +5,17 @@ milliseconds, which cross-validation, method comparison and the bootstrap all re
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.run import ANY_CLASS, Labels, Run
 from edgecal.runtime.inference.boxes import paired_iou
+from edgecal.sdk.scoring.scenes import scene_index
 
 COCO_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _ROWS_PER_PIECE = 200_000
-# A listed class without one box, found confidently in this many images, was not labelled after all.
-_TELLTALE_IMAGES, _TELLTALE_LOGIT = 8, 0.5
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,7 @@ class Matcher:
         self.objects = np.bincount(self.object_class, minlength=self.classes)
 
         keys = self._key(found.image, found.class_id)
-        confident = np.unique(keys[found.logit > _TELLTALE_LOGIT]) % self.classes
-        unboxed = labels.labelled & ~np.isin(np.arange(self.classes), labels.class_id)
-        self.never_boxed = unboxed & (np.bincount(confident, minlength=self.classes) >= _TELLTALE_IMAGES)
-        self.judged = (labels.labelled & ~self.never_boxed)[found.class_id]
+        self.judged = labels.labelled[found.class_id]
         if labels.checked is not None:
             self.judged &= np.isin(keys, self._key(*labels.checked.T))
         self._excused = np.isin(keys, self._key(*labels.partial.T))
@@ -76,6 +73,15 @@ class Matcher:
         self._overlaps(found.image, labels.image, np.flatnonzero(regions), labels)
         label_keys = self._key(labels.image, labels.class_id)
         self._pairs = self._overlaps(keys, label_keys, np.flatnonzero(~regions), labels)
+
+    @cached_property
+    def scenes(self) -> np.ndarray:
+        """Each image's scene, from 0. Near-duplicate frames share one."""
+        return scene_index(self.run)
+
+    @property
+    def scene_count(self) -> int:
+        return int(self.scenes.max(initial=-1)) + 1
 
     def match(self, scores: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """Each detection's IoU with the object that it takes (else 0), and whether it counts at all."""
