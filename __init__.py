@@ -1,3 +1,7 @@
-"""Calibrated YOLO-World detections for the edge: see `runtime`, `exporters` and `sdk`."""
+"""Calibrated open-vocabulary detections for the edge: see `runtime`, `exporters` and `sdk`."""
 
-__version__ = "0.1.0"
+from edgecal.runtime.common.privacy import silence_libraries
+
+__version__ = "0.2.0"
+
+silence_libraries()

@@ -11,7 +11,7 @@ WINDOW = 200
 LEAST_FRAMES = 50
 # Thumbnails that correlate more than this show the same scene.
 _SAME_SCENE = 0.97
-# Chi-squared with 12 degrees of freedom passes this once in 10,000 looks.
+# Chi-squared with 12 degrees of freedom passes this once in 10,000 tests.
 _BY_CHANCE = 39.1
 # However many frames there are, a smaller distance is too small to matter.
 _LEAST_DISTANCE = 0.75
@@ -38,6 +38,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Drift:
+    """Whether recent frames still look like those that the calibrator was fitted on."""
+
     alarm: bool
     reason: str
     frames: int
@@ -45,6 +47,9 @@ class Drift:
     distance: float | None = None
     """Mahalanobis, from the calibration frames' mean, in units of their spread."""
     limit: float | None = None
+    """The distance past which the alarm is raised."""
+    source: str | None = None
+    """The source that this is about, where frames were given with a source's name."""
 
 
 class Window:
@@ -85,8 +90,8 @@ def drift_reference(histograms: np.ndarray, traits: np.ndarray) -> DriftReferenc
 def measure_drift(summary: Summary, reference: DriftReference | None) -> Drift:
     if reference is None or reference.traits != TRAITS:
         reason = (
-            "the calibrator has no reference: "
-            f"that takes a run of at least {2 * len(TRAITS)} images from 'collect'"
+            "the calibrator does not describe its images; "
+            f"that takes a fit on a run of at least {2 * len(TRAITS)} from 'edgecal collect'"
         )
         return Drift(False, reason, summary.frames)
     if summary.frames < LEAST_FRAMES:
@@ -102,6 +107,8 @@ def measure_drift(summary: Summary, reference: DriftReference | None) -> Drift:
         return Drift(False, "the frames look like the calibration data", summary.frames, distance, limit)
     scaled = shift / np.sqrt(np.diag(covariance))
     changes = ", ".join(f"{TRAITS[i]} {scaled[i]:+.1f}" for i in np.argsort(-np.abs(scaled))[:3])
-    return Drift(
-        True, f"the frames have drifted, in standard deviations: {changes}", summary.frames, distance, limit
+    reason = (
+        f"the frames have drifted from the calibration data (in standard deviations: {changes}); "
+        "'edgecal review' calibrates on such frames without labels"
     )
+    return Drift(True, reason, summary.frames, distance, limit)

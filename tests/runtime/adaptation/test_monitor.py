@@ -12,7 +12,7 @@ from support import frame, shifted
 from edgecal import sdk
 from edgecal.runtime import Calibrator, Detector, EdgecalError
 from edgecal.runtime.adaptation.drift import Window
-from edgecal.runtime.adaptation.monitor import FRAMES_PER_LOOK
+from edgecal.runtime.adaptation.monitor import FRAMES_PER_SAMPLE
 from edgecal.runtime.adaptation.regressor import RegressorInfo, tables_digest
 from edgecal.runtime.adaptation.statistics import THUMBNAIL_LENGTH, TRAITS, run_statistics
 from edgecal.runtime.calibration.calibrator import Thresholds
@@ -21,7 +21,7 @@ from edgecal.sdk.regressor.conversion import to_onnx
 
 
 def watch(detector, count, change=lambda pixels: pixels, threshold=None):
-    for seed in np.repeat(range(count), FRAMES_PER_LOOK):
+    for seed in np.repeat(range(count), FRAMES_PER_SAMPLE):
         detector(change(frame(seed)), threshold)
     return detector
 
@@ -45,10 +45,10 @@ def test_frames_like_the_calibration_data_raise_no_alarm(calibrated):
 @pytest.mark.parametrize("threshold", [0.001, 0.9])
 def test_the_device_sees_what_collect_saw_at_any_threshold(calibrated, scenes, run, threshold):
     detector = Detector(calibrated)
-    for name in np.repeat(run.image_names, FRAMES_PER_LOOK):
+    for name in np.repeat(run.image_names, FRAMES_PER_SAMPLE):
         detector(scenes.parent / "images" / name, threshold, classes=["star"])
     histograms, traits = run_statistics(run)
-    summary = detector._monitor._window.summary()
+    summary = detector._monitor.window().summary()
     assert np.array_equal(summary.histogram, histograms.sum(axis=0))
     assert summary.traits == pytest.approx(traits.mean(axis=0), abs=1e-5)
 
