@@ -26,11 +26,20 @@ class FittedOn(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     dataset: str = ""
     """The hash of the whole data set. It is all that the first release recorded."""
     image_keys: bytes = b""
-    """A 64-bit hash of each image, end to end. No name or picture can be read from it."""
+    """64-bit hashes of the images, end to end. No name or picture can be read from it."""
 
     def __post_init__(self) -> None:
         if len(self.image_keys) % 8:
             raise ValueError("the image keys must be 8 bytes each")
+
+
+class AnswersUsed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The yes-or-no answers that the tables hold already, so that a refit never counts one twice."""
+
+    keys: bytes
+    """A 64-bit hash of each answer, end to end."""
+    start: Tables | None = None
+    """The tables before those answers."""
 
 
 class DriftReference(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,6 +72,7 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     fit: dict[str, Any] = {}
     """How the fit went, for people to read. Nothing is computed from it."""
     fitted_on: FittedOn = FittedOn()
+    answers: AnswersUsed | None = None
     basis: tuple[Basis, ...] = ()
     """One per class. Where it is not given, it is read off the tables."""
     thresholds: dict[str, Thresholds] = {}
@@ -166,9 +176,11 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
                 return stored
             return stored.for_kept_classes(names if scores_unchanged else (), "the classes have changed")
 
+        answers = self.answers
         return replace(
             self,
             class_names=names,
+            answers=answers and replace(answers, start=answers.start and reordered(answers.start)),
             basis=tuple(self.basis[old] if old >= 0 else "estimated" for old in sources),
             tables=reordered(self.tables),
             results_tables=self.results_tables and reordered(self.results_tables),
