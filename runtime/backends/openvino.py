@@ -56,6 +56,9 @@ class OpenVinoBackend:
     def set_inputs(self, values: Mapping[str, np.ndarray]) -> None:
         self._inputs.update(values)
 
+    def stage(self, image: np.ndarray) -> None:
+        """OpenVINO takes the image as it lies."""
+
     def run(self, image: np.ndarray) -> Mapping[str, np.ndarray]:
         features = self._request.infer([image], share_inputs=True, share_outputs=True).to_tuple()
         feeds = self._inputs | dict(zip(self._ends, features, strict=True))
