@@ -30,7 +30,7 @@ def logit(probabilities: np.ndarray | float) -> np.ndarray:
     return np.log(clipped / (1 - clipped))
 
 
-class Curve(msgspec.Struct, frozen=True):
+class Curve(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Straight lines between knots, flat beyond the ends."""
 
     x: tuple[float, ...]
@@ -48,7 +48,7 @@ class Curve(msgspec.Struct, frozen=True):
         return np.interp(x, self.x, self.y)
 
 
-class Surface(msgspec.Struct, frozen=True):
+class Surface(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One score curve per size.
 
     Blended, `sizes` are knots, and curves mix linearly in log size. Otherwise each is the left
@@ -80,7 +80,7 @@ class Surface(msgspec.Struct, frozen=True):
 IDENTITY_SURFACE = Surface((1.0,), (Curve((-LOGIT_LIMIT, LOGIT_LIMIT), (-LOGIT_LIMIT, LOGIT_LIMIT)),))
 
 
-class Tables(msgspec.Struct, frozen=True):
+class Tables(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """With no arguments, the tables leave every score as it is."""
 
     temperature: float = 1.0
