@@ -21,10 +21,24 @@ _CACHED_FLOATS = 1 << 20
 
 
 @dataclass(frozen=True)
+class Guide:
+    """The prompts as the attention sees them: a constant, or a tensor computed from live prompts."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Heads, channels per head and prompts."""
+    order: tuple[int, ...]
+    """The order of the tensor's last three axes that gives that shape."""
+
+    def value(self, graph: Builder) -> Value:
+        stored = [self.shape[self.order.index(axis)] for axis in range(3)]
+        return graph.value(self.name).reshape(*stored).transpose(*self.order)
+
+
+@dataclass(frozen=True)
 class Attention:
     features: str
-    guide: np.ndarray
-    """(heads, channels per head, prompts)."""
+    guide: Guide
     steps: list[tuple[str, np.ndarray | None]]
     """From the best match to the gate: operators, with a constant per head where they take one."""
     gated: str
@@ -57,11 +71,12 @@ def _build(
     graph: Builder, attention: Attention, channels: int, size: tuple[int, int], for_cpu: bool
 ) -> Value:
     heads, depth, prompts = attention.guide.shape
+    guide = attention.guide.value(graph)
     pixels = graph.value(attention.features).reshape(0, heads, depth, -1).transpose(0, 1, 3, 2)
     if for_cpu:
-        gate = row_maxima(pixels, lambda x: x @ attention.guide, size[0] * size[1], heads * prompts)
+        gate = row_maxima(pixels, lambda x: x @ guide, size[0] * size[1], heads * prompts)
     else:
-        gate = (pixels @ attention.guide).max(-1)
+        gate = (pixels @ guide).max(-1)
     gate = gate.reshape(0, heads, *size)
     for operator, constant in attention.steps:
         gate = gate.op(operator) if constant is None else gate.op(operator, constant.reshape(1, -1, 1, 1))
@@ -75,10 +90,10 @@ def _build(
 
 def _match(index: Index, maximum: onnx.NodeProto) -> Attention | None:
     product = index.made_by(_before_reshaping(index, maximum.input[0]), "MatMul", "Einsum")
-    if product is None or len(product.input) != 2 or product.input[1] not in index.constants:
+    if product is None or len(product.input) != 2:
         return None
     features = _before_reshaping(index, product.input[0])
-    guide = _guide(product, index.constant(product.input[1]))
+    guide = _guide(index, product)
     steps: list[tuple[str, np.ndarray | None]] = []
     name = maximum.output[0]
     while node := index.only_reader(name, *_RESHAPING, *_ARITHMETIC, "Sigmoid"):
@@ -89,7 +104,7 @@ def _match(index: Index, maximum: onnx.NodeProto) -> Attention | None:
         elif node.op_type in _ARITHMETIC and other in index.constants:
             steps.append((node.op_type, index.constant(other)))
         elif node.op_type == "Mul" and (last := index.only_reader(name, "Reshape")) and guide is not None:
-            gated, heads = _before_reshaping(index, other), len(guide)
+            gated, heads = _before_reshaping(index, other), guide.shape[0]
             ours, theirs = index.shape(features), index.shape(gated)
             fits = len(ours) == 4 and ours[1] == heads * guide.shape[1] and ours[2:] == theirs[2:]
             fits = fits and theirs == index.shape(last.output[0]) and theirs[1] % heads == 0
@@ -98,16 +113,19 @@ def _match(index: Index, maximum: onnx.NodeProto) -> Attention | None:
     return None
 
 
-def _guide(product: onnx.NodeProto, constant: np.ndarray) -> np.ndarray | None:
-    if constant.ndim < 3 or constant.size != np.prod(constant.shape[-3:]):
+def _guide(index: Index, product: onnx.NodeProto) -> Guide | None:
+    name = product.input[1]
+    shape = index.constant(name).shape if name in index.constants else index.shape(name)
+    if len(shape) < 3 or not all(shape) or np.prod(shape[:-3]) != 1:
         return None
-    guide = constant.reshape(constant.shape[-3:])
     if product.op_type == "MatMul":
-        return guide
+        return Guide(name, shape[-3:], (0, 1, 2))
     pixels, text = attribute(product, "equation").decode().replace(" ", "").split("->")[0].split(",")
     prompt = next((letter for letter in text if letter not in pixels), "")
-    order = [text[-3:].find(letter) for letter in (pixels[1], pixels[2], prompt)]
-    return guide.transpose(order) if sorted(order) == [0, 1, 2] else None
+    order = tuple(text[-3:].find(letter) for letter in (pixels[1], pixels[2], prompt))
+    if sorted(order) != [0, 1, 2]:
+        return None
+    return Guide(name, tuple(shape[-3:][axis] for axis in order), order)
 
 
 def _before_reshaping(index: Index, name: str) -> str:
@@ -118,6 +136,8 @@ def _before_reshaping(index: Index, name: str) -> str:
 
 def _is_equivalent(index: Index, attention: Attention) -> bool:
     inputs = list(dict.fromkeys([attention.features, attention.gated]))
+    if attention.guide.name not in index.constants:
+        inputs.append(attention.guide.name)
     original = index.between(inputs, [attention.output])
     graph = Builder("edgecal/trial", opset_of(original))
     _, channels, height, width = index.shape(attention.gated)

@@ -5,6 +5,7 @@ import onnx
 from edgecal.exporters.graph.editing import simplify
 from edgecal.exporters.rewrites.attention import rewrite_attention
 from edgecal.exporters.rewrites.body import convolve_before_joining, split_convolutions, take_camera_frames
+from edgecal.exporters.rewrites.winograd import winograd_convolutions
 from edgecal.runtime.formats.identity import Identity
 from edgecal.runtime.formats.targets import Precision, Profile
 
@@ -25,4 +26,6 @@ def rewrite_network(
         body = convolve_before_joining(body)
     # In FP16, weights divided by 255 would lose their digits.
     body = take_camera_frames(body, identity, for_cpu, fold=precision != "fp16")
-    return simplify(body)
+    body = simplify(body)
+    # At a lower precision the transforms would magnify the rounding.
+    return winograd_convolutions(body) if profile.winograd_rows and precision == "fp32" else body

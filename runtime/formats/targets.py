@@ -20,6 +20,8 @@ class Profile:
     """The backend runs only the network, and hands its maps to ONNX Runtime for the tail."""
     convolves_before_joining: bool = False
     """Whether it pays to convolve joined maps piece by piece."""
+    winograd_rows: bool = False
+    """Whether it pays to run wide 3x3 convolutions by Winograd's method down the columns."""
     quantises_every_tensor: bool = False
     """INT8 fuses only if results and biases are quantised too, and not just a convolution's input."""
     symmetric_int8: bool = False
@@ -29,7 +31,13 @@ class Profile:
 PROFILES: dict[Target, Profile] = {
     profile.name: profile
     for profile in (
-        Profile(name="cpu", backend="ort-cpu", convolves_before_joining=True, quantises_every_tensor=True),
+        Profile(
+            name="cpu",
+            backend="ort-cpu",
+            convolves_before_joining=True,
+            winograd_rows=True,
+            quantises_every_tensor=True,
+        ),
         Profile(
             name="tensorrt", backend="ort-cpu", builds_engine=True, fixed_shapes=True, symmetric_int8=True
         ),
