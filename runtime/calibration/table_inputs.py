@@ -4,8 +4,7 @@ Every curve becomes a sum of ramps, `rise * clip((x - start) * steepness, 0, 1)`
 needs no search. An unused slot has no rise.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,8 +20,9 @@ from edgecal.runtime.calibration.tables import (
     logit,
     sigmoid,
 )
+from edgecal.runtime.common import defaults
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.identity import is_padding
+from edgecal.runtime.formats.identity import class_mask, is_padding
 
 TEMPERATURE = "temperature"  # (1,)
 RESIDUAL = "residual"  # (2,): slope and offset on the calibrated logit
@@ -35,6 +35,15 @@ CONTEXT_TABLE = "context_table"  # (3, features, knots)
 NEUTRAL_RESIDUAL = (1.0, 0.0)
 # A threshold that no confidence reaches.
 NEVER = 2.0
+# In a mapping of thresholds, the key of every class that is not named.
+OTHER_CLASSES = "*"
+Threshold = float | str | Mapping[str, float | str] | None
+
+# Margins for float32 rounding in the graph, on a logit and on a probability.
+_ROUNDING, _TINY = 0.01, 1e-6
+# Above it, float32 confidences are too coarse for their logit to bound anything.
+_HIGHEST_THRESHOLD = 0.9999
+# A ramp that starts this far down is always up, and one this steep is a step.
 _FAR = 1e7
 _STEP = 1e20
 _FLAT = Curve((0.0,), (0.0,))
@@ -60,48 +69,92 @@ def table_inputs(tables: Tables, classes: int, features: Sequence[str]) -> dict[
 
 
 def class_thresholds(
-    threshold: float | str, vocabulary: Sequence[str], calibrator: Calibrator | None
+    threshold: Threshold,
+    vocabulary: Sequence[str],
+    calibrator: Calibrator | None,
+    classes: Iterable[str] | None = None,
+    default: Threshold = None,
 ) -> np.ndarray:
-    """One threshold per class, from a number or a stored set's name. Padding prompts never pass."""
-    with suppress(ValueError):
-        # The command line and the server pass on what was typed.
-        threshold = float(threshold)
-    if isinstance(threshold, str):
-        stored = calibrator.thresholds if calibrator else {}
-        if threshold not in stored:
-            raise EdgecalError(
-                f"The threshold must be a number or one that the calibrator stores "
-                f"({', '.join(stored) or 'it has none'}); got {threshold!r}."
-            )
-        values = np.array(stored[threshold].values, np.float32)
-    elif 0 <= threshold <= 1:
-        values = np.full(len(vocabulary), threshold, np.float32)
+    """One threshold per class. Padding prompts, and classes outside the filter `classes`, never pass.
+
+    `default` serves where `threshold` is None or leaves a class out.
+    """
+    threshold = split_threshold(threshold)
+    if threshold is None:
+        values = class_thresholds(defaults.THRESHOLD if default is None else default, vocabulary, calibrator)
+    elif isinstance(threshold, Mapping):
+        values = class_thresholds(threshold.get(OTHER_CLASSES), vocabulary, calibrator, default=default)
+        for name, own in threshold.items():
+            if name != OTHER_CLASSES:
+                named = class_mask(vocabulary, [name])
+                values[named] = _single_threshold(own, len(vocabulary), calibrator)[named]
     else:
-        raise EdgecalError(f"The threshold must lie between 0 and 1; got {threshold}.")
+        values = _single_threshold(threshold, len(vocabulary), calibrator)
     values[[is_padding(prompt) for prompt in vocabulary]] = NEVER
+    values[~class_mask(vocabulary, classes)] = NEVER
     return values
 
 
-def lowest_useful_logit(inputs: dict[str, np.ndarray]) -> float:
-    """A raw logit below which no box of any class, size or context can reach its threshold."""
+def split_threshold(threshold: Threshold) -> Threshold:
+    """Text such as `person=0.5,car=0.3` as a mapping. An entry without a class is for all others."""
+    if not (isinstance(threshold, str) and "=" in threshold):
+        return threshold
+    mapping: dict[str, float | str] = {}
+    for entry in filter(str.strip, threshold.split(",")):
+        name, _, value = entry.rpartition("=")
+        name = name.strip() or OTHER_CLASSES
+        if name in mapping:
+            raise EdgecalError(f"The threshold {threshold!r} has two values for {name!r}. Give it one.")
+        mapping[name] = value.strip()
+    return mapping
+
+
+def lowest_useful_logit(inputs: Mapping[str, np.ndarray], zero_features: Sequence[int] = ()) -> float:
+    """A raw logit below which no box of any class, size or context can reach its threshold.
+
+    `zero_features` are the places of any context features that are known to be zero.
+    """
     slope, offset = inputs[RESIDUAL].tolist()
     thresholds = inputs[THRESHOLDS]
-    most_context = np.cumsum(inputs[CONTEXT_TABLE][2], axis=-1).max(axis=-1).sum()
-    # The margin covers float32 rounding in the graph.
-    needed = (logit(np.minimum(thresholds, 0.9999)) - offset) / slope - 0.01
+    needed = (logit(np.minimum(thresholds, _HIGHEST_THRESHOLD)) - offset) / slope - _ROUNDING
     in_probability = bool(inputs[MODES][0])
-    needed = np.where(thresholds > 1, np.inf, sigmoid(needed) - 1e-6 if in_probability else needed)
+    needed = np.where(thresholds > 1, np.inf, sigmoid(needed) - _TINY if in_probability else needed)
     start, steepness, rise = inputs[SCORE_TABLE]
     shortfall = needed[:, None, None].astype(np.float32) - np.cumsum(rise, axis=-1)
     # Only a rising ramp whose top is high enough can be the first to cross; the first ramp is the base.
     crossing = (shortfall <= 0) & (rise > 0)
-    if slope <= 0 or thresholds.min() < 1e-6 or (shortfall[..., 0] <= 0).any():
+    if slope <= 0 or thresholds.min() < _TINY or (shortfall[..., 0] <= 0).any():
         return -np.inf
     share = np.clip(1 + shortfall[crossing] / rise[crossing], 0, 1)
     lowest = float(np.min(start[crossing] + share / steepness[crossing], initial=LOGIT_LIMIT))
     if in_probability:
-        lowest = float(logit(lowest)) if lowest > 1e-6 else -np.inf
-    return float((lowest - most_context) * inputs[TEMPERATURE][0] - 0.01)
+        lowest = float(logit(lowest)) if lowest > _TINY else -np.inf
+    most_context = _most_context(inputs[CONTEXT_TABLE], zero_features)
+    return float((lowest - most_context) * inputs[TEMPERATURE][0] - _ROUNDING)
+
+
+def _most_context(table: np.ndarray, zero_features: Sequence[int]) -> float:
+    most = np.cumsum(table[2], axis=-1).max(axis=-1)
+    start, steepness, rise = table[:, list(zero_features)].astype(float)
+    most[list(zero_features)] = (rise * np.clip(-start * steepness, 0, 1)).sum(axis=-1)
+    return float(most.sum())
+
+
+def _single_threshold(threshold: object, classes: int, calibrator: Calibrator | None) -> np.ndarray:
+    stored = calibrator.thresholds if calibrator else {}
+    try:
+        # The command line and the server pass on what was typed.
+        number = float(threshold)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        if isinstance(threshold, str) and threshold in stored:
+            return np.array(stored[threshold].values, np.float32)
+        raise EdgecalError(
+            "The threshold must be a number, one per class as in 'person=0.5,car=0.3', or a name that the "
+            f"calibrator stores ({', '.join(stored) or 'it has none'}); got {threshold!r}."
+        ) from None
+    if not 0 <= number <= 1:
+        raise EdgecalError(f"The threshold must lie between 0 and 1; got {threshold}.")
+    return np.full(classes, number, np.float32)
 
 
 def _padded(values: tuple, length: int) -> tuple:

@@ -8,6 +8,11 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
+def relative_sizes(boxes: np.ndarray, long_side: np.ndarray | float) -> np.ndarray:
+    """The size that calibration goes by: the root of the clipped box's area over the frame's long side."""
+    return np.sqrt(box_areas(boxes)) / long_side
+
+
 def paired_iou(first: np.ndarray, second: np.ndarray, crowd: np.ndarray | bool = False) -> np.ndarray:
     """The IoU of boxes that broadcast together. Against a crowd, the share of `first` inside it."""
     sides = np.maximum(

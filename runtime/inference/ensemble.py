@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -10,18 +11,18 @@ import numpy as np
 from edgecal.runtime.adaptation.regressor import tables_digest
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.calibration.context import ContextReader
-from edgecal.runtime.calibration.table_inputs import class_thresholds
+from edgecal.runtime.calibration.table_inputs import Threshold, class_thresholds
 from edgecal.runtime.calibration.tables import logit, sigmoid
-from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike, decode_versioned, read_text
 from edgecal.runtime.detections import Detections
-from edgecal.runtime.detector import Detector, Threshold
+from edgecal.runtime.detector import Detector
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.identity import Budget, class_mask
+from edgecal.runtime.formats.identity import Budget, as_names
 from edgecal.runtime.frames.images import Frame, Picture, load_picture
 from edgecal.runtime.frames.sources import Source
 from edgecal.runtime.frames.streaming import StreamResult, stream
 from edgecal.runtime.inference.boxes import greedy_nms
+from edgecal.runtime.inference.promises import warn_of_pooled_promise
 
 VERSION = 1
 
@@ -43,7 +44,16 @@ def merged_rows(xyxy: np.ndarray, class_id: np.ndarray, scores: np.ndarray, budg
 
 
 class Ensemble:
-    """Called like a `Detector`, on the file that `edgecal tta` wrote."""
+    """Test-time augmentation, called like a `Detector`.
+
+    Args:
+        path: The file that `edgecal tta` wrote, with its models beside it.
+        backend: What runs the models, if not their own backend.
+        threads: The most CPU threads to use.
+
+    Raises:
+        EdgecalError: A file is missing, or a model has changed since the merge was calibrated.
+    """
 
     def __init__(self, path: PathLike, *, backend: str | None = None, threads: int | None = None) -> None:
         info = decode_versioned(
@@ -72,22 +82,22 @@ class Ensemble:
         *,
         classes: Iterable[str] | None = None,
         one_label: bool = False,
+        source: str | None = None,
     ) -> Detections:
+        """Detect in one frame, with the arguments, result and errors of `Detector`. `source` is unused."""
         picture, budget = self._decode(frame), self._members[0].spec.identity.budget
-        wanted = defaults.THRESHOLD if threshold is None else threshold
-        thresholds = class_thresholds(wanted, self.class_names, self.calibrator)
-        shown = class_mask(self.class_names, classes)
-        parts = [vars(member(picture, 0.0)) for member in self._members]
-        found = Detections(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
-        found = found[merged_rows(found.xyxy, found.class_id, found.confidence, budget)]
-        if len(found):
-            logits = logit(found.confidence)
-            size, context = self._context(found.xyxy, found.class_id, logits, picture.size)
-            found.confidence[:] = sigmoid(
-                self.calibrator.tables.logits(logits, found.class_id, size, context)
-            )
-        found = found[np.argsort(-found.confidence, kind="stable")]
-        found = found[(found.confidence >= thresholds[found.class_id]) & shown[found.class_id]]
+        wanted = as_names(classes)
+        thresholds = class_thresholds(threshold, self.class_names, self.calibrator, wanted)
+        warn_of_pooled_promise(self.calibrator, threshold, wanted)
+        parts = [member(picture, 0.0) for member in self._members]
+        found = Detections.joined(parts)
+        found = self._calibrated(
+            found[merged_rows(found.xyxy, found.class_id, found.confidence, budget)], picture
+        )
+        # At a threshold of 0 most frames are cut. It matters only if the weakest box that is left would pass.
+        weakest = found.confidence.min(initial=1)
+        truncated = bool((found.truncated or len(found) == budget.survivors) and weakest >= thresholds.min())
+        found = replace(found.passing(thresholds), truncated=truncated)
         return found.one_label_per_box(budget.nms_iou) if one_label else found
 
     def stream(
@@ -98,6 +108,7 @@ class Ensemble:
         classes: Iterable[str] | None = None,
         one_label: bool = False,
     ) -> Generator[StreamResult, None, None]:
+        """As `Detector.stream`."""
         return stream(source, self._decode, self, threshold, classes, one_label)
 
     def __enter__(self) -> "Ensemble":
@@ -105,6 +116,15 @@ class Ensemble:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _calibrated(self, found: Detections, picture: Picture) -> Detections:
+        if not len(found):
+            return found
+        logits = logit(found.confidence)
+        size, context = self._context(found.xyxy, found.class_id, logits, picture.size)
+        confidence = sigmoid(self.calibrator.tables.logits(logits, found.class_id, size, context))
+        found = replace(found, confidence=confidence.astype(np.float32))
+        return found[np.argsort(-found.confidence, kind="stable")]
 
     def _decode(self, frame: Frame | Picture) -> Picture:
         return frame if isinstance(frame, Picture) else load_picture(frame, self._decode_size)

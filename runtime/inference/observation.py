@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgecal.runtime.formats.run import Survivors
-from edgecal.runtime.formats.spec import EMPTY, LOGITS, SURVIVORS
+from edgecal.runtime.formats.spec import BOX, EMPTY, LOGITS, SURVIVORS, SurvivorColumn
 from edgecal.runtime.frames.letterbox import Letterboxed
 
 # Survivors with a raw score of 0.05 or more are computed whatever the user's threshold.
@@ -26,13 +26,13 @@ class Observation:
         cls, outputs: Mapping[str, np.ndarray], frame: Letterboxed, context: Sequence[str]
     ) -> "Observation":
         rows, logits = outputs[SURVIVORS][0], outputs[LOGITS][0]
-        rows = rows[rows[:, 5] > EMPTY]
+        rows = rows[rows[:, SurvivorColumn.LOGIT] > EMPTY]
         survivors = Survivors(
             image=np.zeros(len(rows), np.int32),
-            class_id=rows[:, 4].astype(np.int32),
-            xyxy=frame.placement.to_frame(rows[:, :4]),
-            logit=rows[:, 5],
-            size=rows[:, 6],
-            context=dict(zip(context, rows[:, 7:].T, strict=True)),
+            class_id=rows[:, SurvivorColumn.CLASS].astype(np.int32),
+            xyxy=frame.placement.to_frame(rows[:, BOX]),
+            logit=rows[:, SurvivorColumn.LOGIT],
+            size=rows[:, SurvivorColumn.SIZE],
+            context=dict(zip(context, rows[:, SurvivorColumn.FIRST_CONTEXT :].T, strict=True)),
         )
         return cls(survivors, logits[logits > EMPTY], frame)
