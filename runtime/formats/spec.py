@@ -146,7 +146,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         for name, value in options.items():
             if fixed.get(name) != value:
                 raise EdgecalError(
-                    f"{what} is an exported model, and --{name.replace('_', '-')} cannot change one. "
+                    f"{what} is exported already, and --{name.replace('_', '-')} cannot change it. "
                     "Leave that option out, or export again from the source model."
                 )
 

@@ -154,7 +154,8 @@ class Runner:
             if (at.content != built_in.content).any():
                 raise EdgecalError(
                     f"This model was frozen for frames shaped like {height}x{width} (height x width); got "
-                    f"{at.frame_height}x{at.frame_width}. Export it with that --frame-size, or without --frozen."
+                    f"{at.frame_height}x{at.frame_width}. Export it with that --frame-size, "
+                    "or without --frozen."
                 )
 
     def _refuse_closed(self) -> None:
