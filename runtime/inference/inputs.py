@@ -32,7 +32,9 @@ def input_values(spec: ModelSpec, threshold: Threshold, frame_size: tuple[int, i
     values = vocabulary_inputs(spec)
     thresholds = class_thresholds(threshold, spec.identity.vocabulary, spec.calibrator)
     frame = frame_inputs(spec, Placement.of(width, height, spec.identity))
-    return values | threshold_inputs(spec, values, thresholds) | batch_inputs([frame] * spec.batch)
+    # A frozen batch shares one frame's constants.
+    frames = [frame for _ in range(1 if spec.frozen else spec.batch)]
+    return values | threshold_inputs(spec, values, thresholds) | batch_inputs(frames)
 
 
 def vocabulary_inputs(spec: ModelSpec) -> Inputs:
