@@ -5,7 +5,6 @@ Exporters write that with five-dimensional tensors and often Einsum, which edge 
 with one pixels-by-prompts matrix that outgrows the cache at large vocabularies.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +12,10 @@ import onnx
 
 from edgecal.exporters.graph.builder import Builder, Value
 from edgecal.exporters.graph.editing import Index, attribute, opset_of, rebuild, runner
+from edgecal.exporters.rewrites.maxima import row_maxima
 
 _RESHAPING = ("Reshape", "Transpose", "Unsqueeze", "Squeeze")
 _ARITHMETIC = ("Add", "Div", "Mul")
-# Floats of a product that stay in a CPU's cache until their maximum is taken.
-_CACHED_FLOATS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,6 @@ class Attention:
     """From the best match to the gate: operators, with a constant per head where they take one."""
     gated: str
     output: str
-
-
-def row_maxima(rows: Value, product: Callable[[Value], Value], count: int, width: int) -> Value:
-    """The maximum of each row of `product(rows)`, taken in pieces. It has `count` rows of `width` floats."""
-    graph, pieces = rows.graph, min(-(-count * width // _CACHED_FLOATS), count)
-    lengths = [len(piece) for piece in np.array_split(np.arange(count), pieces)]
-    parts = rows.split(*lengths, axis=-2) if pieces > 1 else [rows]
-    return graph.concat([product(part).max(-1) for part in parts], -1)
 
 
 def rewrite_attention(model: onnx.ModelProto, input_size: tuple[int, int], for_cpu: bool) -> onnx.ModelProto:
