@@ -8,6 +8,7 @@ import numpy as np
 
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.formats.metadata import read_spec
 from edgecal.runtime.formats.spec import ModelSpec
 
 BACKENDS = ("ort-cpu", "ort-cuda", "ort-tensorrt", "openvino", "tensorrt")
@@ -20,6 +21,12 @@ class Backend(Protocol):
 
     def set_inputs(self, values: Mapping[str, np.ndarray]) -> None:
         """Set inputs other than the image. Each holds until it is set again."""
+
+    def stage(self, image: np.ndarray) -> None:
+        """Get `image` to where it will run, ahead of time. Any thread may call this, also during a run.
+
+        A later `run` of the same array, which must not change meanwhile, then starts at once.
+        """
 
     def run(self, image: np.ndarray) -> Mapping[str, np.ndarray]:
         """Every output by name. The next run may overwrite the arrays."""
@@ -41,12 +48,11 @@ def open_backend(model: PathLike, name: str | None = None, threads: int | None =
         from edgecal.runtime.backends.tensorrt import TensorRTBackend
 
         return TensorRTBackend(model)
+    spec = read_spec(model)
+    if (name := name or spec.profile.backend) == "openvino":
+        from edgecal.runtime.backends.openvino import OpenVinoBackend
+
+        return OpenVinoBackend(model, spec, threads)
     from edgecal.runtime.backends.ort import OrtBackend
 
-    backend = OrtBackend(model, name if name and name != "openvino" else "ort-cpu", threads)
-    if (name or backend.spec.profile.backend) != "openvino":
-        return backend
-    from edgecal.runtime.backends.openvino import OpenVinoBackend
-
-    backend.close()
-    return OpenVinoBackend(model, backend.spec, threads)
+    return OrtBackend(model, name, threads)

@@ -1,52 +1,44 @@
 """A TensorRT engine, replayed as one CUDA graph per frame."""
 
-import ctypes
+import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.engine import nvidia
-from edgecal.runtime.engine.description import REBUILD, read_engine
+from edgecal.runtime.engine.description import REBUILD, EngineInfo, read_engine
+from edgecal.runtime.engine.transfers import Buffer, EngineOutputs, StagedFrames, Stream
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.spec import COUNT, DETECTIONS, IMAGE, SETTLED
+from edgecal.runtime.formats.spec import IMAGE
 
-_EVERY_FRAME = (DETECTIONS, COUNT, SETTLED)
-
-
-@dataclass(frozen=True)
-class _Buffer:
-    host: np.ndarray
-    """Pinned."""
-    device: int
+log = logging.getLogger("edgecal")
 
 
-class TensorRTBackend(Mapping[str, np.ndarray]):
-    """It is also the last run's outputs: the detections come with the frame, the others when read."""
-
+class TensorRTBackend:
     name = "tensorrt"
 
-    def __init__(self, engine: PathLike) -> None:
-        plan, info = read_engine(engine)
+    def __init__(self, engine: PathLike, built: tuple[bytes, EngineInfo] | None = None) -> None:
+        """`built` is the engine's plan and description, if they have not been written yet."""
+        plan, info = built or read_engine(engine)
         self.spec, self._cuda, library = info.model, nvidia.Cuda(), nvidia.load_tensorrt()
         gpu = self._cuda.gpu()
         if gpu is None:
             raise EdgecalError(
-                f"Running {engine} needs an NVIDIA GPU and its driver; none was found. Use the ONNX file."
+                f"Running {engine} needs an NVIDIA GPU and its driver; none was found. "
+                "Use the ONNX file, or see what 'edgecal doctor' says."
             )
-        for built, here in ((info.tensorrt, nvidia.describe(library)), (info.gpu or gpu, gpu)):
-            if built != here:
-                raise EdgecalError(
-                    f"The engine {engine} was built for {built}, but this is {here}. {REBUILD}"
-                )
+        if mismatch := info.mismatch(nvidia.describe(library), gpu):
+            raise EdgecalError(f"The engine {engine} was built for {mismatch}. {REBUILD}")
+        self.capture_failure: str | None = None
+        """Why frames are enqueued kernel by kernel, if they are."""
         self._logger = nvidia.logger_of(library)
-        self._inputs: dict[str, _Buffer] = {}
-        self._outputs: dict[str, _Buffer] = {}
-        self._fetched: set[str] = set()
+        self._inputs: dict[str, Buffer] = {}
+        self._changed: set[str] = set()
         self._graph: Any = None
         # Whatever is acquired is released in reverse: on close, on a failure here, or on garbage collection.
         self._resources = ExitStack()
@@ -64,113 +56,116 @@ class TensorRTBackend(Mapping[str, np.ndarray]):
             self._check(name, value)
         for name, value in values.items():
             self._inputs[name].host[...] = value
-            self._upload(name)
-        self._cuda("cudaStreamSynchronize", self._stream)
+        self._changed.update(values)
+
+    def stage(self, image: np.ndarray) -> None:
+        # A frame that does not fit is left for `run` to refuse.
+        if (image.shape, image.dtype) == self._image_layout:
+            self._staged.add(image)
 
     def run(self, image: np.ndarray) -> Mapping[str, np.ndarray]:
         self._check(IMAGE, image)
-        self._inputs[IMAGE].host[...] = image
-        if self._graph is None:
-            self._graph = self._capture()
-        self._cuda("cudaGraphLaunch", self._graph, self._stream)
-        self._cuda("cudaStreamSynchronize", self._stream)
-        self._fetched = set(_EVERY_FRAME)
-        return self
+        for name in self._changed:
+            self._stream.upload(self._inputs[name])
+        self._changed.clear()
+        with self._staged.take(image) as staged:
+            if staged is None:
+                self._inputs[IMAGE].host[...] = image
+                self._stream.upload(self._inputs[IMAGE])
+            else:
+                self._stream.copy_on_device(staged, self._inputs[IMAGE])
+            self._launch()
+            self._stream.wait()
+        self._outputs.run_finished()
+        return self._outputs
 
     def close(self) -> None:
         # The arrays point into memory that is about to be freed.
-        self._inputs, self._outputs = {}, {}
+        self._inputs = {}
         self._release()
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        buffer = self._outputs[name]
-        if name not in self._fetched:
-            self._download(name)
-            self._cuda("cudaStreamSynchronize", self._stream)
-            self._fetched.add(name)
-        return buffer.host
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._outputs)
-
-    def __len__(self) -> int:
-        return len(self._outputs)
-
-    __hash__ = object.__hash__
-
-    def _load(self, library: Any, plan: bytes, path: PathLike) -> None:
-        cuda, defer = self._cuda, self._resources.callback
-        self._stream = cuda("cudaStreamCreateWithFlags", cuda.api.cudaStreamNonBlocking)
-        defer(cuda, "cudaStreamDestroy", self._stream)
+    def _load(self, library: ModuleType, plan: bytes, path: PathLike) -> None:
+        self._stream = Stream(self._cuda, self._resources)
+        self._logger.take_errors()
         # TensorRT frees each object with its last reference, and needs the context to go first.
-        self._owned = owned = [library.Runtime(self._logger)]
-        defer(owned.pop)
-        for step, make in (("load", lambda x: x.deserialize_cuda_engine(plan)), ("start", _context_of)):
-            if (made := make(owned[-1])) is None:
-                raise EdgecalError(
-                    f"TensorRT could not {step} {path}: {self._logger.take_errors()}. {REBUILD}"
-                )
-            owned.append(made)
-            defer(owned.pop)
-        _, engine, context = owned
+        self._owned: list[Any] = []
+        try:
+            runtime = self._own(library.Runtime(self._logger), "start for", path)
+        except (TypeError, RuntimeError) as error:  # The bindings' way of saying that it could not be made.
+            raise EdgecalError(f"TensorRT cannot start here: {self._logger.take_errors()}.") from error
+        engine = self._own(runtime.deserialize_cuda_engine(plan), "load", path)
+        context = self._own(engine.create_execution_context(), "start", path)
+        outputs: dict[str, Buffer] = {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             dtype = np.dtype(library.nptype(engine.get_tensor_dtype(name)))
-            shape = tuple(engine.get_tensor_shape(name))
-            size = int(np.prod(shape)) * dtype.itemsize
-            host = cuda("cudaHostAlloc", size, cuda.api.cudaHostAllocDefault)
-            defer(cuda, "cudaFreeHost", host)
-            device = cuda("cudaMalloc", size)
-            defer(cuda, "cudaFree", device)
-            array = np.frombuffer((ctypes.c_byte * size).from_address(int(host)), dtype).reshape(shape)
+            host = self._stream.host_array(tuple(engine.get_tensor_shape(name)), dtype)
+            buffer = Buffer(host, self._stream.device_memory(host.nbytes))
             is_input = engine.get_tensor_mode(name) == library.TensorIOMode.INPUT
-            (self._inputs if is_input else self._outputs)[name] = _Buffer(array, int(device))
-            if not context.set_tensor_address(name, int(device)):
+            (self._inputs if is_input else outputs)[name] = buffer
+            if not context.set_tensor_address(name, buffer.device):
                 raise EdgecalError(f"TensorRT refused the buffer for {name}: {self._logger.take_errors()}.")
+        self._image_layout = self._inputs[IMAGE].host.shape, self._inputs[IMAGE].host.dtype
+        self._outputs, self._staged = EngineOutputs(self._stream, outputs), StagedFrames(self._cuda)
+        self._resources.callback(self._outputs.close)
+        self._resources.callback(self._staged.close)
+
+    def _own(self, made: Any, step: str, path: PathLike) -> Any:
+        if made is None:
+            raise EdgecalError(f"TensorRT could not {step} {path}: {self._logger.take_errors()}. {REBUILD}")
+        self._owned.append(made)
+        self._resources.callback(self._owned.pop)
+        return made
+
+    def _launch(self) -> None:
+        if self._graph is not None:
+            self._cuda("cudaGraphLaunch", self._graph, self._stream.handle)
+            return
+        # This also is the first frame's run, in which TensorRT makes calls that a capture does not allow.
+        self._enqueue()
+        if self.capture_failure is None:
+            self._stream.wait()
+            self._try_to_capture()
+
+    def _enqueue(self) -> None:
+        if not self._owned[-1].execute_async_v3(int(self._stream.handle)):
+            raise EdgecalError(f"TensorRT could not run the engine: {self._logger.take_errors()}.")
+        self._outputs.enqueue_downloads()
+
+    def _try_to_capture(self) -> None:
+        try:
+            self._graph = self._capture()
+        except EdgecalError as error:
+            self.capture_failure = str(error)
+            # CUDA keeps the error until it is read, and TensorRT would take it for its own next one.
+            with suppress(nvidia.CudaError):
+                self._cuda("cudaGetLastError")
+            log.warning(
+                "The engine cannot be captured as a CUDA graph, so it runs by plain enqueues, "
+                "with the same results and more work for the CPU. The reason: %s",
+                error,
+            )
 
     def _capture(self) -> Any:
-        cuda = self._cuda
-        # TensorRT finishes its set-up in the first run, with calls that a capture does not allow.
-        self._enqueue()
-        cuda("cudaStreamSynchronize", self._stream)
+        cuda, stream = self._cuda, self._stream.handle
+        # Only this thread is held to a capture's rules, so others may go on staging.
         cuda(
-            "cudaStreamBeginCapture",
-            self._stream,
-            cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal,
+            "cudaStreamBeginCapture", stream, cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         )
         try:
             self._enqueue()
-        finally:
-            recording = cuda("cudaStreamEndCapture", self._stream)
-            self._resources.callback(cuda, "cudaGraphDestroy", recording)
+        except BaseException:
+            # Ending a broken capture fails too, with a status that would hide the reason.
+            with suppress(nvidia.CudaError):
+                cuda("cudaGraphDestroy", cuda("cudaStreamEndCapture", stream))
+            raise
+        recording = cuda("cudaStreamEndCapture", stream)
+        self._resources.callback(cuda, "cudaGraphDestroy", recording)
         graph = cuda("cudaGraphInstantiate", recording, 0)
         self._resources.callback(cuda, "cudaGraphExecDestroy", graph)
         return graph
-
-    def _enqueue(self) -> None:
-        self._upload(IMAGE)
-        if not self._owned[-1].execute_async_v3(int(self._stream)):
-            raise EdgecalError(f"TensorRT could not run the engine: {self._logger.take_errors()}.")
-        for name in _EVERY_FRAME:
-            self._download(name)
-
-    def _upload(self, name: str) -> None:
-        buffer, kind = self._inputs[name], self._cuda.api.cudaMemcpyKind.cudaMemcpyHostToDevice
-        self._cuda(
-            "cudaMemcpyAsync", buffer.device, buffer.host.ctypes.data, buffer.host.nbytes, kind, self._stream
-        )
-
-    def _download(self, name: str) -> None:
-        buffer, kind = self._outputs[name], self._cuda.api.cudaMemcpyKind.cudaMemcpyDeviceToHost
-        self._cuda(
-            "cudaMemcpyAsync", buffer.host.ctypes.data, buffer.device, buffer.host.nbytes, kind, self._stream
-        )
 
     def _check(self, name: str, value: np.ndarray) -> None:
         host = self._inputs[name].host if name in self._inputs else None
         if host is None or (host.shape, host.dtype) != (value.shape, value.dtype):
             expected = "no such input" if host is None else f"{host.dtype} {host.shape}"
             raise EdgecalError(f"For {name} the engine expects {expected}; got {value.dtype} {value.shape}.")
-
-
-def _context_of(engine: Any) -> Any:
-    return engine.create_execution_context()

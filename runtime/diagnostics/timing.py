@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,21 @@ from typing import Any
 import numpy as np
 
 from edgecal.runtime.backends.ort import OrtBackend
+from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike
-from edgecal.runtime.common.reports import Report, Table, with_progress
+from edgecal.runtime.common.reports import Block, Table, with_progress
 from edgecal.runtime.detector import Detector, Threshold
-from edgecal.runtime.diagnostics.hardware import PowerMeter, describe_machine
+from edgecal.runtime.diagnostics.hardware import LOCK_CLOCKS, PowerMeter, clocks_locked, describe_machine
 from edgecal.runtime.engine import nvidia
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.spec import CALIBRATION_NODES
+from edgecal.runtime.formats.spec import CALIBRATION_NODES, ModelSpec
 from edgecal.runtime.frames.images import load_picture
 from edgecal.runtime.frames.patterns import pattern_frames
 from edgecal.runtime.frames.sources import open_source
 
 _DISTINCT_FRAMES = 32
+_MADE_UP_FRAMES, _MADE_UP_SIZE = 8, (720, 1280)
+_CPU_BACKENDS = ("ort-cpu", "openvino")
 _PERCENTILES = (50, 90, 99)
 _FIRST_RESULT = """
 import json, sys, time, numpy
@@ -38,29 +42,69 @@ print(json.dumps([done, peak_memory_mib()]))
 """
 
 
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """What `bench` measured."""
+
+    model: str
+    backend: str
+    precision: str
+    frames: int
+    made_up_frames: bool
+    latency_ms: dict[str, dict[str, float]]
+    """By stage, then by percentile, such as "p50"."""
+    frames_per_second: float
+    detections_per_frame: float
+    start_up_s: float
+    peak_memory_mib: float | None
+    calibration_ms: float | None
+    """Against `baseline` if there is one, or else by a profiler; None if neither could measure it."""
+    baseline: str | None
+    watts: dict[str, float]
+    machine: dict[str, str]
+    clocks_locked: bool | None
+    """None on machines other than Jetsons."""
+    simulated: bool
+    """Whether a model for a GPU was timed on a CPU."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return asdict(self)
+
+
 def bench(
     model: PathLike,
     *,
     images: PathLike | None = None,
-    frames: int = 200,
-    warmup: int = 20,
+    frames: int = defaults.BENCH_FRAMES,
+    warmup: int = defaults.BENCH_WARMUP,
     threshold: Threshold = None,
     backend: str | None = None,
     threads: int | None = None,
     baseline: PathLike | None = None,
-) -> Report:
-    """Time `model` on `images`, or on made-up frames. `baseline` is the same export with --no-calibration."""
+) -> Timings:
+    """Measure an exported model's latency, throughput, start-up and memory.
+
+    Args:
+        model: An exported ONNX file or an engine.
+        images: A source whose first frames are timed; by default made-up ones are.
+        frames: How many frames to time.
+        warmup: How many to run first, untimed.
+        threshold: As for `Detector`.
+        backend: As for `Detector`.
+        threads: As for `Detector`.
+        baseline: The same export with `no_calibration`, against which calibration's cost is measured.
+
+    Returns:
+        The figures, with a description of the machine.
+
+    Raises:
+        EdgecalError: If a model cannot run here, or the frames cannot be read.
+    """
     if frames < 1 or warmup < 0:
         raise EdgecalError(f"Expected at least one frame and no negative warm-up; got {frames} and {warmup}.")
     with Detector(model, backend=backend, threads=threads) as detector:
-        spec = detector.spec
-        if images is None:
-            size = (spec.frame_size or spec.identity.input_size) if spec.frozen else (720, 1280)
-            pixels = pattern_frames(*size, 8)
-        else:
-            pixels = [
-                load_picture(item.frame).pixels for item in islice(open_source(images), _DISTINCT_FRAMES)
-            ]
+        spec, pixels = detector.spec, _frames_to_time(detector.spec, images)
         for frame in islice(cycle(pixels), warmup):
             detector(frame, threshold)
         with PowerMeter() as meter:
@@ -75,32 +119,40 @@ def bench(
                 calls = [lambda x: detector(x, threshold), lambda x: plain(x, threshold)]
                 both = interleaved(calls, list(islice(cycle(pixels), warmup + frames)))[:, warmup:]
             cost = float(np.median(both[0] - both[1])) * 1e3
-        elif detector.backend in ("ort-cpu", "openvino"):
-            cost = _profiled_calibration(model, pixels, threshold, threads) * 1e3
+        elif detector.backend in _CPU_BACKENDS:
+            cost = _profiled_calibration_ms(model, pixels, threshold, threads)
     start_up, memory = _first_result(model, detector.backend, threads, pixels[0].shape)
-    latency = {
-        name: {f"p{p}": float(np.percentile(times, p)) * 1e3 for p in _PERCENTILES}
-        for name, times in stages.items()
-    }
-    machine = describe_machine() | (
-        {"gpu": nvidia.current_gpu() or ""} if detector.backend[-3:] != "cpu" else {}
+    machine = describe_machine()
+    if detector.backend not in _CPU_BACKENDS and (gpu := nvidia.current_gpu()):
+        machine["gpu"] = str(gpu)
+    return Timings(
+        model=str(model),
+        backend=detector.backend,
+        precision=spec.precision,
+        frames=frames,
+        made_up_frames=images is None,
+        latency_ms={
+            name: {f"p{p}": float(np.percentile(times, p)) * 1e3 for p in _PERCENTILES}
+            for name, times in stages.items()
+        },
+        frames_per_second=throughput,
+        detections_per_frame=detections,
+        start_up_s=start_up,
+        peak_memory_mib=memory,
+        calibration_ms=cost,
+        baseline=None if baseline is None else str(baseline),
+        watts=meter.watts(),
+        machine=machine,
+        clocks_locked=clocks_locked(),
+        simulated=spec.profile.builds_engine and detector.backend in _CPU_BACKENDS,
     )
-    data: dict[str, Any] = {"model": str(model), "backend": detector.backend, "precision": spec.precision}
-    data |= {
-        "frames": frames,
-        "made_up_frames": images is None,
-        "latency_ms": latency,
-        "frames_per_second": throughput,
-    }
-    data |= {"detections_per_frame": detections, "start_up_s": start_up, "peak_memory_mib": memory}
-    data |= {
-        "calibration_ms": cost,
-        "baseline": baseline and str(baseline),
-        "watts": meter.watts(),
-        "machine": {k: v for k, v in machine.items() if v},
-    }
-    data["simulated"] = spec.profile.builds_engine and detector.backend == "ort-cpu"
-    return Report(data, list(_blocks(data)))
+
+
+def _frames_to_time(spec: ModelSpec, images: PathLike | None) -> list[np.ndarray]:
+    if images is not None:
+        return [load_picture(item.frame).pixels for item in islice(open_source(images), _DISTINCT_FRAMES)]
+    size = (spec.frame_size or spec.identity.input_size) if spec.frozen else _MADE_UP_SIZE
+    return pattern_frames(*size, _MADE_UP_FRAMES)
 
 
 def interleaved(calls: Sequence[Callable[[np.ndarray], object]], frames: Sequence[np.ndarray]) -> np.ndarray:
@@ -114,10 +166,10 @@ def interleaved(calls: Sequence[Callable[[np.ndarray], object]], frames: Sequenc
     return times
 
 
-def _profiled_calibration(
+def _profiled_calibration_ms(
     model: PathLike, frames: list[np.ndarray], threshold: Threshold, threads: int | None
-) -> float:
-    """Seconds per frame in the calibration nodes, by ONNX Runtime's profiler, whose own cost is included."""
+) -> float | None:
+    """Per frame, by ONNX Runtime's profiler, whose own cost is included. None if it saw no such nodes."""
     with tempfile.TemporaryDirectory() as folder:
         backend = OrtBackend(model, threads=threads, profile=Path(folder, "profile"))
         with Detector(backend, monitor=False) as detector:
@@ -128,7 +180,7 @@ def _profiled_calibration(
     for event in events:
         if event["name"].startswith(CALIBRATION_NODES) and event["name"].endswith("kernel_time"):
             by_node[event["name"]].append(event["dur"])
-    return float(sum(map(np.median, by_node.values()))) / 1e6
+    return float(sum(map(np.median, by_node.values()))) / 1e3 if by_node else None
 
 
 def _stages(
@@ -161,31 +213,29 @@ def _first_result(
     return done - start, memory
 
 
-def _blocks(data: dict[str, Any]) -> Iterator[Table | str]:
+def render_timings(timings: Timings) -> Iterator[Block]:
     title = (
-        f"{data['model']} on {data['backend']}, {data['precision']}, {data['frames']} frames: latency in ms"
+        f"{timings.model} on {timings.backend}, {timings.precision}, {timings.frames} frames: latency in ms"
     )
-    rows = [
-        [name, *(f"{value:.2f}" for value in times.values())] for name, times in data["latency_ms"].items()
-    ]
+    rows = [[name, *(f"{ms:.2f}" for ms in times.values())] for name, times in timings.latency_ms.items()]
     yield Table(title, ["Stage", *(f"p{p}" for p in _PERCENTILES)], rows)
-    cost, memory = data["calibration_ms"], data["peak_memory_mib"]
-    method = "against the baseline" if data["baseline"] else "profiled, so an upper bound; see --baseline"
+    cost, memory = "give --baseline to measure it", timings.peak_memory_mib
+    if timings.calibration_ms is not None:
+        method = "against the baseline" if timings.baseline else "profiled, so an upper bound; see --baseline"
+        cost = f"{timings.calibration_ms:.2f} ms ({method})"
     figures = {
-        "Throughput, pipelined": f"{data['frames_per_second']:.1f} frames/s",
-        "Detections per frame": f"{data['detections_per_frame']:.1f}",
-        "Start to first result": f"{data['start_up_s']:.2f} s",
+        "Throughput, pipelined": f"{timings.frames_per_second:.1f} frames/s",
+        "Detections per frame": f"{timings.detections_per_frame:.1f}",
+        "Start to first result": f"{timings.start_up_s:.2f} s",
         "Peak memory": f"{memory:.0f} MiB" if memory else "not known on this system",
-        "Cost of calibration": "give --baseline to measure it"
-        if cost is None
-        else f"{cost:.2f} ms ({method})",
-        **{f"Power, {rail}": f"{watts:.1f} W" for rail, watts in data["watts"].items()},
-        **data["machine"],
+        "Cost of calibration": cost,
+        **{f"Power, {rail}": f"{watts:.1f} W" for rail, watts in timings.watts.items()},
+        **timings.machine,
     }
     yield Table("Overall", ["", ""], list(figures.items()))
-    if data["simulated"]:
+    if timings.simulated:
         yield "Simulated: this is a TensorRT export run on a CPU, which says nothing of its speed on a GPU."
-    if data["made_up_frames"]:
-        yield (
-            "The frames were made up. Time your own with --images, since the work depends on what is in them."
-        )
+    if timings.clocks_locked is False:
+        yield f"The clocks follow the load, so these times vary and are too long. {LOCK_CLOCKS}"
+    if timings.made_up_frames:
+        yield "The frames were made up. The work depends on what is in them, so time yours with --images."

@@ -1,114 +1,124 @@
 """Building a TensorRT engine on the device, and checking it before it takes its name."""
 
-import tempfile
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from edgecal.runtime.backends import ENGINE_SUFFIXES
-from edgecal.runtime.backends.ort import read_spec
-from edgecal.runtime.common.files import PathLike, check_output, read_bytes, write_bytes
-from edgecal.runtime.common.reports import Report
+from edgecal.runtime.backends.tensorrt import TensorRTBackend
+from edgecal.runtime.common import defaults
+from edgecal.runtime.common.files import PathLike, read_bytes
+from edgecal.runtime.common.outputs import Outputs
+from edgecal.runtime.common.reports import Block
 from edgecal.runtime.engine import nvidia
-from edgecal.runtime.engine.description import info_path, write_engine
-from edgecal.runtime.engine.verification import FAILED, UNVERIFIED, compare, reference_for
+from edgecal.runtime.engine.compiler import CACHE_SUFFIX, Compiler
+from edgecal.runtime.engine.description import EngineFiles, EngineInfo, info_path
+from edgecal.runtime.engine.reference import reference_for, reference_path
+from edgecal.runtime.engine.verification import Verdict, Verification, compare, render_verification
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.spec import ModelSpec
+from edgecal.runtime.formats.metadata import read_spec
+from edgecal.runtime.formats.targets import Precision
 
-DEFAULT_WORKSPACE_MIB = 1024
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    """An engine that `build` wrote, and how its check went."""
+
+    model: Path
+    engine: Path
+    """NAME.failed.engine, if it failed the check."""
+    precision: Precision
+    tensorrt: str
+    gpu: str | None
+    inputs: tuple[str, ...]
+    verification: Verification | None
+    """None where there is no GPU to check on."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.verification.verdict if self.verification else "unverified"
+
+    @property
+    def data(self) -> dict[str, Any]:
+        built = {"engine": str(self.engine), "tensorrt": self.tensorrt, "gpu": self.gpu}
+        checked = self.verification.data if self.verification else {"verdict": self.verdict}
+        return {**built, "inputs": list(self.inputs), **checked}
 
 
 def build(
     model: PathLike,
     output: PathLike,
     *,
-    workspace_mib: int = DEFAULT_WORKSPACE_MIB,
+    workspace_mib: int = defaults.WORKSPACE_MIB,
     timing_cache: PathLike | None = None,
     images: PathLike | None = None,
-) -> Report:
-    """`data["verdict"]` is "passed", "failed", or "unverified" where there is no GPU to check on."""
+    overwrite: bool = False,
+) -> Build:
+    """Build a TensorRT engine for this machine's GPU, and verify it.
+
+    Args:
+        model: An ONNX file that was exported for the tensorrt target.
+        output: The engine. Its description is written beside it.
+        workspace_mib: The most scratch memory that one layer may use.
+        timing_cache: Where TensorRT keeps its timings for the next build; by default beside the engine.
+        images: Frames to check on, in place of the model's reference file. They need ONNX Runtime.
+        overwrite: Replace files that are not earlier outputs of the same kind.
+
+    Returns:
+        The engine's path and its `verdict`. One that failed never replaces an earlier engine.
+
+    Raises:
+        EdgecalError: If an input or output is refused, or TensorRT cannot build or run the engine.
+    """
     output, spec = Path(output), read_spec(model)
     if not spec.profile.builds_engine:
         raise EdgecalError(
-            f"{model} was exported for the {spec.target} target, whose NMS TensorRT cannot capture. "
+            f"{model} was exported for the {spec.target} target, which cannot become an engine. "
             "Export the source model again with --target tensorrt."
         )
     if output.suffix not in ENGINE_SUFFIXES:
         raise EdgecalError(f"An engine's name must end in {' or '.join(ENGINE_SUFFIXES)}; got {output}.")
-    cache = Path(timing_cache or output.with_suffix(".timing-cache"))
-    check_output(output, model)
-    check_output(cache, model, output)
+    if workspace_mib < 1:
+        raise EdgecalError(f"The workspace must be at least 1 MiB; got {workspace_mib}.")
+    # A build can take half an hour, so all that could stop it afterwards is settled first.
+    outputs = Outputs([model, reference_path(model), images], overwrite)
+    good = EngineFiles.claim(outputs, output)
+    failed = EngineFiles.claim(outputs, output.with_suffix(f".failed{output.suffix}"))
     library, gpu = nvidia.load_tensorrt(), nvidia.current_gpu()
-    # A build can take half an hour, so whatever the check needs is looked for first.
+    compiler = Compiler(library, workspace_mib)
+    cache = outputs.claim(timing_cache or output.with_suffix(CACHE_SUFFIX), compiler.timing_caches)
     reference = reference_for(model, images) if gpu else None
-    plan, inputs = _serialise(library, read_bytes(model, "model"), spec, workspace_mib, cache)
 
-    report = Report(
-        {"verdict": UNVERIFIED},
-        [
-            "Unverified: there is no GPU here, or no cuda-bindings. "
-            f"On the device, run: edgecal verify {model} {output}"
-        ],
+    plan, inputs = compiler.compile(read_bytes(model, "model"), spec.precision, cache)
+    info, verification = EngineInfo.of(plan, nvidia.describe(library), gpu, spec), None
+    if reference is not None:
+        try:
+            verification = compare(reference, model, TensorRTBackend(output, (plan, info)))
+        except EdgecalError as error:
+            failed.write(plan, info)
+            raise EdgecalError(
+                f"The engine was built but could not be checked, so it is kept as {failed.engine}. {error}"
+            ) from error
+    files = failed if verification and verification.verdict == "failed" else good
+    files.write(plan, info)
+    return Build(
+        model=Path(model),
+        engine=files.engine.path,
+        precision=spec.precision,
+        tensorrt=info.tensorrt,
+        gpu=info.gpu,
+        inputs=tuple(inputs),
+        verification=verification,
     )
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".building") as folder:
-        trial = Path(folder, output.name)
-        write_engine(trial, plan, nvidia.describe(library), gpu, spec)
-        if reference is not None:
-            report = compare(reference, model, trial)
-        if report.data["verdict"] == FAILED:
-            # A working engine is never replaced by one that failed.
-            output = output.with_suffix(f".failed{output.suffix}")
-        trial.replace(output)
-        info_path(trial).replace(info_path(output))
-    data = {"engine": str(output), "tensorrt": nvidia.describe(library), "gpu": gpu, "inputs": inputs}
-    written = (
-        f"Wrote {output} and {info_path(output).name} with {nvidia.describe(library)}, at {spec.precision}."
-    )
-    return Report(data | report.data, [written, *report.blocks])
 
 
-def _serialise(
-    library: ModuleType, model: bytes, spec: ModelSpec, workspace_mib: int, cache: Path
-) -> tuple[bytes, list[str]]:
-    """The engine, and the inputs of the network as TensorRT parsed it."""
-    logger = nvidia.logger_of(library)
-    logger.take_errors()
-    try:
-        builder = library.Builder(logger)
-    except (TypeError, RuntimeError) as error:  # The bindings' way of saying that it could not be made.
-        raise EdgecalError(
-            f"TensorRT cannot start here, and needs a GPU to build: {logger.take_errors()}."
-        ) from error
-    network = builder.create_network(1 << int(library.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = library.OnnxParser(network, logger)
-    if not parser.parse(model):
-        reasons = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-        raise EdgecalError(f"{nvidia.describe(library)} cannot read the model: {reasons}")
-    config = builder.create_builder_config()
-    config.set_memory_pool_limit(library.MemoryPoolType.WORKSPACE, workspace_mib << 20)
-    # TF32 would round the tail's products to ten bits.
-    config.clear_flag(library.BuilderFlag.TF32)
-    timings = _attach_timings(config, cache)
-    plan = builder.build_serialized_network(network, config)
-    if plan is None:
-        advice = "If memory ran out, lower --workspace; if no tactic fitted, raise it."
-        if spec.precision == "int8" and (10, 3) <= nvidia.version_of(library) < (10, 7):
-            advice = (
-                "INT8 with a TopK tail is reported to fail before TensorRT 10.7: "
-                "upgrade, or use --precision fp16."
-            )
-        raise EdgecalError(
-            f"{nvidia.describe(library)} could not build the engine: {logger.take_errors()}. {advice}"
-        )
-    if timings is not None:
-        write_bytes(cache, bytes(timings.serialize()))
-    return bytes(plan), [network.get_input(index).name for index in range(network.num_inputs)]
-
-
-def _attach_timings(config: Any, cache: Path) -> Any:
-    """A cache from another device or version is refused by TensorRT, and begun again."""
-    for stored in (read_bytes(cache, "timing cache") if cache.is_file() else b"", b""):
-        timings = config.create_timing_cache(stored)
-        if timings is not None and config.set_timing_cache(timings, False):
-            return timings
-    return None
+def render_build(built: Build) -> Iterator[Block]:
+    description = info_path(built.engine).name
+    yield f"Wrote {built.engine} and {description} with {built.tensorrt}, at {built.precision}."
+    if built.verification:
+        yield from render_verification(built.verification)
+    else:
+        command = shlex.join(["edgecal", "verify", str(built.model), str(built.engine)])
+        yield f"Unverified: there is no GPU here, or no cuda-bindings. On the device, run: {command}"

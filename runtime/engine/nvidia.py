@@ -1,16 +1,49 @@
 """NVIDIA's libraries: importing them, and checking every CUDA status."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from edgecal.runtime.errors import EdgecalError, needs_extra
+from edgecal.runtime.errors import EdgecalError
+
+_OLD_DRIVER = (
+    "cuda-bindings is too new for this driver. On JetPack 6, run: pip install 'cuda-bindings<13'. If that is "
+    "what you have, run: pip uninstall -y cuda-bindings && pip install 'cuda-python>=12.6.1,<12.7'"
+)
+_REMEDIES = {
+    "cudaErrorInsufficientDriver": _OLD_DRIVER,
+    "cudaErrorCallRequiresNewerDriver": _OLD_DRIVER,
+    "cudaErrorSystemDriverMismatch": "The driver was upgraded while in use. Restart the machine.",
+    "cudaErrorMemoryAllocation": "The GPU is out of memory. Stop other programs, or use a smaller model.",
+}
 
 
 class CudaError(EdgecalError):
-    pass
+    """A call to CUDA failed."""
+
+    def __init__(self, function: str, status: str) -> None:
+        self.status, self.remedy = status, _REMEDIES.get(status)
+        advice = self.remedy or "'edgecal doctor' checks the installation."
+        super().__init__(f"CUDA's {function} failed with {status}. {advice}")
+
+
+class NoBindings(EdgecalError):
+    """cuda-bindings is not installed."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    """With its compute capability, as in "Orin (compute 8.7)"."""
+    multiprocessors: int
+    """All that tells one size of Orin from another."""
+
+    def __str__(self) -> str:
+        return f"{self.name} with {self.multiprocessors} multiprocessors"
 
 
 def load_tensorrt() -> ModuleType:
@@ -18,15 +51,20 @@ def load_tensorrt() -> ModuleType:
     name = next((name for name in ("tensorrt", "tensorrt_rtx") if find_spec(name)), None)
     if name is None:
         raise EdgecalError(
-            "TensorRT is not installed. On a Jetson, make the venv with --system-site-packages; "
-            "elsewhere, run: pip install tensorrt"
+            "TensorRT is not installed. On a Jetson, run 'sudo apt install nvidia-jetpack' and make the venv "
+            "with --system-site-packages; elsewhere, run: pip install tensorrt"
         )
     try:
         library = import_module(name)
     except ImportError as error:
-        raise EdgecalError(f"TensorRT is installed but cannot be loaded: {error}") from error
+        raise EdgecalError(
+            f"TensorRT is installed but cannot be loaded: {error}. On a Jetson, use JetPack's own: "
+            "pip uninstall -y tensorrt, then sudo apt install nvidia-jetpack"
+        ) from error
     if name == "tensorrt" and version_of(library) < (10, 3):
-        raise EdgecalError(f"Expected TensorRT 10.3 or newer (JetPack 6.1); found {library.__version__}.")
+        raise EdgecalError(
+            f"Expected TensorRT 10.3 or newer; found {library.__version__}. Upgrade it, or JetPack to 6.1."
+        )
     return library
 
 
@@ -62,33 +100,57 @@ class Cuda:
     """The CUDA runtime. A call gives its result without the status, and raises unless that is success."""
 
     def __init__(self) -> None:
-        with needs_extra("cuda12", "Running an engine (on CUDA 13, take the 'cuda13' extra instead)"):
+        try:
             self.api = import_module("cuda.bindings.runtime")
+        except ModuleNotFoundError as error:
+            raise NoBindings(
+                "Running an engine needs cuda-bindings. In edgecal's checkout, run: pip install '.[cuda12]' "
+                "on CUDA 12 (JetPack 6), or pip install '.[cuda13]' on CUDA 13 (JetPack 7)"
+            ) from error
+        except ImportError as error:
+            raise EdgecalError(f"cuda-bindings is installed but cannot be loaded: {error}") from error
 
     def __call__(self, function: str, *arguments: Any) -> Any:
         try:
             status, *results = getattr(self.api, function)(*arguments)
-        except RuntimeError as error:  # The bindings raise this when they find no driver to load.
-            raise CudaError(f"{function} failed: {error}") from error
+        except RuntimeError as error:  # The bindings raise this when a library will not load.
+            raise CudaError(function, str(error)) from error
         if status != self.api.cudaError_t.cudaSuccess:
-            raise CudaError(f"{function} failed with {status.name}.")
+            raise CudaError(function, status.name)
         return results[0] if results else None
 
-    def gpu(self) -> str | None:
-        """The current GPU's name and compute capability, or None if there is no usable one."""
-        try:
-            if not self("cudaGetDeviceCount"):
-                return None
-        except CudaError:
+    def driver_version(self) -> tuple[int, int] | None:
+        """The newest CUDA that the driver supports, or None if there is no driver."""
+        major, rest = divmod(self("cudaDriverGetVersion"), 1000)
+        return (major, rest // 10) if major else None
+
+    def gpu(self) -> Gpu | None:
+        """The current GPU, or None if there is no driver or no device. Any other failure is raised."""
+        if self.driver_version() is None:
             return None
-        properties = self("cudaGetDeviceProperties", self("cudaGetDevice"))
-        name = properties.name.split(b"\0")[0].decode()
-        return f"{name} (compute {properties.major}.{properties.minor})"
+        try:
+            self("cudaGetDeviceCount")
+        except CudaError as error:
+            if error.status == "cudaErrorNoDevice":
+                return None
+            raise
+        found = self("cudaGetDeviceProperties", self("cudaGetDevice"))
+        name = found.name.split(b"\0")[0].decode()
+        return Gpu(f"{name} (compute {found.major}.{found.minor})", found.multiProcessorCount)
 
 
-def current_gpu() -> str | None:
+def current_gpu() -> Gpu | None:
     """None also where cuda-bindings is absent, since nothing can run an engine then."""
     try:
         return Cuda().gpu()
-    except EdgecalError:
+    except NoBindings:
         return None
+
+
+def engine_environment() -> str:
+    """The TensorRT packages and the GPU, as far as they can be told without loading TensorRT."""
+    names = ("tensorrt", "tensorrt-cu12", "tensorrt-cu13")
+    parts = [package.version for name in names for package in metadata.distributions(name=name)]
+    with suppress(EdgecalError):
+        parts.append(str(current_gpu()))
+    return " ".join(parts)

@@ -6,6 +6,7 @@ They have a file of their own because they may be a user's images, and models ge
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,6 +21,11 @@ from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.frames.images import Frame, load_picture
 from edgecal.runtime.frames.letterbox import Placement
 from edgecal.runtime.frames.patterns import pattern_frames
+
+VERSION = 1
+# The columns of `detection_rows`.
+BOX, CONFIDENCE, RAW_CONFIDENCE, CLASS = slice(0, 4), 4, 5, 6
+_MOST_FRAMES = 32
 
 
 def reference_path(model: PathLike) -> Path:
@@ -54,7 +60,7 @@ class Reference:
             f"rows.{i}": x for i, x in enumerate(self.rows)
         }
         with as_output(path, kinds.REFERENCE).open() as file:
-            np.savez_compressed(file, version=1, model=self.model_sha256, **arrays)  # type: ignore[arg-type]
+            np.savez_compressed(file, version=VERSION, model=self.model_sha256, **arrays)  # type: ignore[arg-type]
 
     @classmethod
     def of(cls, model: PathLike) -> "Reference":
@@ -65,15 +71,30 @@ class Reference:
                 f"Cannot find {path}. Copy it along with the model, or name frames with --images."
             )
         arrays = read_arrays(path, "reference file")
+        remedy = "Export again, or name frames with --images."
         if str(arrays.get("model")) != _digest(model):
-            raise EdgecalError(
-                f"{path} was made for another model. Export again, or name frames with --images."
-            )
+            raise EdgecalError(f"{path} was made for another model. {remedy}")
+        if str(arrays.get("version")) != str(VERSION):
+            raise EdgecalError(f"{path} has a format that this release cannot read. Upgrade edgecal.")
         count = sum(name.startswith("frame.") for name in arrays)
-        return cls(
-            str(arrays["model"]),
-            *([arrays[f"{kind}.{i}"] for i in range(count)] for kind in ("frame", "rows")),
+        frames, rows = (
+            [arrays.get(f"{x}.{i}", np.empty(0)) for i in range(count)] for x in ("frame", "rows")
         )
+        frames_fit = all(x.shape[2:] == (3,) and x.dtype == np.uint8 for x in frames)
+        if not (
+            count and frames_fit and all(x.shape[1:] == (CLASS + 1,) and x.dtype.kind == "f" for x in rows)
+        ):
+            raise EdgecalError(f"{path} is damaged: each frame must have its detections. {remedy}")
+        return cls(str(arrays["model"]), frames, rows)
+
+
+def reference_for(model: PathLike, images: PathLike | None) -> Reference:
+    """The model's reference file, or ONNX Runtime's detections in the first of `images`."""
+    if images is None:
+        return Reference.of(model)
+    from edgecal.runtime.frames.sources import open_source
+
+    return Reference.record(model, [item.frame for item in islice(open_source(images), _MOST_FRAMES)])
 
 
 def detection_rows(detector: Detector, frame: np.ndarray) -> np.ndarray:

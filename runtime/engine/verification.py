@@ -1,96 +1,186 @@
-"""Checking an engine against ONNX Runtime on the same frames."""
+"""Checking an engine against what ONNX Runtime found in the same frames."""
 
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from edgecal.runtime.backends.ort import read_spec
+from edgecal.runtime.backends import ENGINE_SUFFIXES
+from edgecal.runtime.backends.tensorrt import TensorRTBackend
 from edgecal.runtime.common.files import PathLike
-from edgecal.runtime.common.reports import Report, Table
+from edgecal.runtime.common.reports import Block, Table
 from edgecal.runtime.detector import Detector
-from edgecal.runtime.engine.reference import Reference, detection_rows
+from edgecal.runtime.engine.reference import (
+    BOX,
+    CLASS,
+    CONFIDENCE,
+    RAW_CONFIDENCE,
+    Reference,
+    detection_rows,
+    reference_for,
+)
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.frames.sources import open_source
+from edgecal.runtime.formats.metadata import read_spec
+from edgecal.runtime.formats.targets import Precision
 from edgecal.runtime.inference.boxes import paired_iou
 
-PASSED, FAILED, UNVERIFIED = "passed", "failed", "unverified"
+Verdict = Literal["passed", "failed", "unverified"]
 LEAST_MATCHED = 20
-_MOST_FRAMES = 32
-_SAME_BOX = 0.7
-# By precision: the least share of score that must find its box, and the most that scores may move.
-_LIMITS = {"fp32": (0.97, 0.01), "fp16": (0.93, 0.05), "int8": (0.8, 0.25)}
+_SAME_BOX_IOU = 0.7
 
 
-def verify(model: PathLike, engine: PathLike, *, images: PathLike | None = None) -> Report:
-    """`data["verdict"]` is "passed" or "failed"."""
-    return compare(reference_for(model, images), model, engine)
+class Limits(NamedTuple):
+    matched_share: float
+    raw_drift: float
+    drift: float
 
 
-def reference_for(model: PathLike, images: PathLike | None) -> Reference:
-    if images is None:
-        return Reference.of(model)
-    return Reference.record(model, [item.frame for item in islice(open_source(images), _MOST_FRAMES)])
+LIMITS = {"fp32": Limits(0.97, 0.01, 0.02), "fp16": Limits(0.93, 0.05, 0.1), "int8": Limits(0.8, 0.25, 0.5)}
 
 
-def compare(reference: Reference, model: PathLike, engine: PathLike) -> Report:
-    spec = read_spec(model)
-    with Detector(engine, monitor=False) as detector:
-        if differences := spec.identity.differences(detector.spec.identity):
-            raise EdgecalError(f"{engine} was not built from {model} ({'; '.join(differences)}).")
-        if spec.calibrator and not detector.spec.frozen:
+class Check(NamedTuple):
+    name: str
+    measured: str
+    limit: str
+    passed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """How closely an engine's detections follow ONNX Runtime's."""
+
+    precision: Precision
+    frames: int
+    expected: int
+    """The boxes that ONNX Runtime found."""
+    matched: int
+    matched_share: float
+    """The share of both sides' raw score that lies on matched boxes."""
+    drift: float
+    """How far the matched boxes' confidences moved, as a share of their sum."""
+    raw_drift: float
+    largest_change: float
+    capture_failure: str | None = None
+    """Why the engine runs by plain enqueues and not as a CUDA graph, if it does."""
+
+    @property
+    def checks(self) -> list[Check]:
+        limits = LIMITS[self.precision]
+        return [
+            Check(
+                "Matched boxes",
+                f"{self.matched} of {self.expected}",
+                f"at least {LEAST_MATCHED}",
+                self.matched >= LEAST_MATCHED,
+            ),
+            Check(
+                "Share of score matched",
+                f"{self.matched_share:.1%}",
+                f"at least {limits.matched_share:.0%}",
+                self.matched_share >= limits.matched_share,
+            ),
+            _at_most("Raw score drift", self.raw_drift, limits.raw_drift),
+            _at_most("Confidence drift", self.drift, limits.drift),
+        ]
+
+    @property
+    def verdict(self) -> Verdict:
+        return "passed" if all(check.passed for check in self.checks) else "failed"
+
+    @property
+    def data(self) -> dict[str, Any]:
+        figures = ("matched_share", "drift", "raw_drift", "largest_change")
+        return {
+            "verdict": self.verdict,
+            "backend": TensorRTBackend.name,
+            "frames": self.frames,
+            "matched": self.matched,
+            # A faulty engine may give NaN, which JSON does not have.
+            **{name: x if np.isfinite(x := getattr(self, name)) else None for name in figures},
+            "capture_failure": self.capture_failure,
+        }
+
+
+def verify(model: PathLike, engine: PathLike, *, images: PathLike | None = None) -> Verification:
+    """Check that an engine detects what its model does.
+
+    Args:
+        model: The ONNX file that the engine was built from, with its reference file beside it.
+        engine: The engine.
+        images: Frames to check on, in place of the reference file. They need ONNX Runtime.
+
+    Returns:
+        The agreement, whose `verdict` is "passed" or "failed".
+
+    Raises:
+        EdgecalError: If a file is missing or belongs to another model, or the engine cannot run here.
+    """
+    if not str(engine).endswith(ENGINE_SUFFIXES):
+        raise EdgecalError(f"Expected the ONNX file and then its engine, from 'edgecal build'; got {engine}.")
+    reference = reference_for(model, images)
+    return compare(reference, model, TensorRTBackend(engine))
+
+
+def compare(reference: Reference, model: PathLike, backend: TensorRTBackend) -> Verification:
+    """This closes `backend`."""
+    with closing(backend), Detector(backend, monitor=False) as detector:
+        spec = read_spec(model)
+        if differences := spec.identity.differences(backend.spec.identity):
+            raise EdgecalError(f"The engine was not built from {model} ({'; '.join(differences)}).")
+        if spec.calibrator and not backend.spec.frozen:
             detector.load_calibrator(spec.calibrator)
         found = [detection_rows(detector, frame) for frame in reference.frames]
-        return judge(reference.rows, found, detector.spec.precision, detector.backend)
+    agreement = judge(reference.rows, found, backend.spec.precision)
+    return replace(agreement, capture_failure=backend.capture_failure)
 
 
-def judge(expected: list[np.ndarray], found: list[np.ndarray], precision: str, backend: str) -> Report:
+def judge(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], precision: Precision) -> Verification:
     """Shares are weighted by raw score, so that thousands of near-zero boxes cannot outvote the real ones."""
     pairs = [_pair(ours, theirs) for ours, theirs in zip(expected, found, strict=True)]
     ours, theirs = (np.vstack(side) for side in zip(*pairs, strict=True))
-    everything = sum(rows[:, 5].sum() for rows in (*expected, *found))
-    share = float((ours[:, 5].sum() + theirs[:, 5].sum()) / max(everything, 1e-9))
-    moved = np.abs(ours - theirs)[:, 4:6]
-    drift, raw_drift = (moved.sum(axis=0) / np.maximum(ours[:, 4:6].sum(axis=0), 1e-9)).tolist()
-    least_share, most_drift = _LIMITS[precision]
-    checks = [
-        (
-            "Matched boxes",
-            f"{len(ours)} of {sum(map(len, expected))}",
-            f"at least {LEAST_MATCHED}",
-            len(ours) >= LEAST_MATCHED,
-        ),
-        ("Share of score matched", f"{share:.1%}", f"at least {least_share:.0%}", share >= least_share),
-        ("Raw score drift", f"{raw_drift:.2%}", f"at most {most_drift:.0%}", raw_drift <= most_drift),
-        ("Confidence drift", f"{drift:.2%}", f"at most {2 * most_drift:.0%}", drift <= 2 * most_drift),
-    ]
-    verdict = PASSED if all(check[3] for check in checks) else FAILED
-    data = {
-        "verdict": verdict,
-        "backend": backend,
-        "frames": len(found),
-        "matched": len(ours),
-        "matched_share": share,
-    }
-    data |= {"drift": drift, "raw_drift": raw_drift, "largest_change": float(moved[:, 0].max(initial=0))}
-    rows = [[*check[:3], "ok" if check[3] else "FAILED"] for check in checks]
-    blocks: list[Table | str] = [
-        Table(
-            f"{backend} against ONNX Runtime, {len(found)} frames", ["Check", "Measured", "Limit", ""], rows
-        ),
-        f"Verdict: {verdict}.",
-    ]
-    if sum(map(len, expected)) < LEAST_MATCHED:
-        blocks.append(
-            "These frames hold too few detections to judge by. Name frames with objects in them: --images."
-        )
-    return Report(data, blocks)
+    moved = np.abs(ours - theirs)
+
+    def score(*sides: np.ndarray) -> float:
+        return sum(float(rows[:, RAW_CONFIDENCE].sum()) for rows in sides)
+
+    def drift(column: int) -> float:
+        return float(moved[:, column].sum() / max(ours[:, column].sum(), 1e-9))
+
+    return Verification(
+        precision=precision,
+        frames=len(found),
+        expected=sum(map(len, expected)),
+        matched=len(ours),
+        matched_share=score(ours, theirs) / max(score(*expected, *found), 1e-9),
+        drift=drift(CONFIDENCE),
+        raw_drift=drift(RAW_CONFIDENCE),
+        largest_change=float(moved[:, CONFIDENCE].max(initial=0)),
+    )
+
+
+def render_verification(result: Verification) -> Iterator[Block]:
+    rows = [[x.name, x.measured, x.limit, "ok" if x.passed else "FAILED"] for x in result.checks]
+    title = f"The engine against ONNX Runtime, on {result.frames} frames"
+    yield Table(title, ["Check", "Measured", "Limit", ""], rows)
+    yield f"Verdict: {result.verdict}."
+    if result.capture_failure:
+        yield "It runs by plain enqueues, since it cannot be captured as a CUDA graph."
+    if result.expected < LEAST_MATCHED:
+        yield "These frames hold too few detections to judge by. Name frames with objects in them: --images."
+
+
+def _at_most(name: str, share: float, limit: float) -> Check:
+    return Check(name, f"{share:.2%}", f"at most {limit:.0%}", share <= limit)
 
 
 def _pair(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of one class that are each other's best overlap."""
     if not len(ours) or not len(theirs):
         return ours[:0], theirs[:0]
-    iou = np.nan_to_num(paired_iou(ours[:, None, :4], theirs[:, :4])) * (ours[:, None, 6] == theirs[:, 6])
+    same_class = ours[:, None, CLASS] == theirs[:, CLASS]
+    iou = np.where(same_class, np.nan_to_num(paired_iou(ours[:, None, BOX], theirs[:, BOX])), 0)
     best, rows = iou.argmax(axis=1), np.arange(len(ours))
-    mutual = (iou.argmax(axis=0)[best] == rows) & (iou[rows, best] >= _SAME_BOX)
+    mutual = (iou.argmax(axis=0)[best] == rows) & (iou[rows, best] >= _SAME_BOX_IOU)
     return ours[mutual], theirs[best[mutual]]

@@ -1,52 +1,112 @@
-"""Engines, and timing on the device."""
+"""On the device: engines, timing, and checking the machine."""
 
-from typing import Any
+import sys
 
 import click
 
+from edgecal.runtime.common import defaults
 from edgecal.sdk.commandline.common import (
     BACKEND,
     COUNT,
     CUTOFF,
     JSON,
     MODEL,
-    call,
+    OVERWRITE,
     command,
     option,
     output,
-    show_report,
+    show,
     together,
 )
 
+EXIT_STATUS = {"passed": 0, "unverified": 3, "failed": 4}
 VERIFY_IMAGES = option("--images", "Check on these frames instead of the reference file's.", metavar="SOURCE")
+WORKSPACE = option(
+    "--workspace workspace_mib", f"The most MiB that a layer may use. [{defaults.WORKSPACE_MIB}]", COUNT
+)
 
 
 @command
-@together(MODEL, output("The engine."), option("--workspace workspace_mib", "In MiB. [1024]", COUNT))
-@together(option("--timing-cache", "[beside the engine]", metavar="FILE"), VERIFY_IMAGES, JSON)
-def build(as_json: bool = False, **options: Any) -> None:
+@together(MODEL, output("The engine."), WORKSPACE)
+@option("--timing-cache", "Makes the next build quicker. [beside the engine]", metavar="FILE")
+@together(VERIFY_IMAGES, OVERWRITE, JSON)
+def build(
+    model: str,
+    output: str,
+    workspace_mib: int = defaults.WORKSPACE_MIB,
+    timing_cache: str | None = None,
+    images: str | None = None,
+    overwrite: bool = False,
+    as_json: bool = False,
+) -> None:
     """Build and verify a TensorRT engine. Exits with 3 if unverified, 4 if it failed the check."""
-    show_report(call("runtime.build", options), as_json)
+    from edgecal.runtime.engine import building
+
+    built = building.build(
+        model,
+        output,
+        workspace_mib=workspace_mib,
+        timing_cache=timing_cache,
+        images=images,
+        overwrite=overwrite,
+    )
+    show(built, building.render_build, as_json)
+    sys.exit(EXIT_STATUS[built.verdict])
 
 
 @command
 @together(MODEL, click.argument("engine"), VERIFY_IMAGES, JSON)
-def verify(as_json: bool = False, **options: Any) -> None:
-    """Check an engine against ONNX Runtime. Exits with 4 if they disagree."""
-    show_report(call("runtime.verify", options), as_json)
+def verify(model: str, engine: str, images: str | None = None, as_json: bool = False) -> None:
+    """Check that an engine detects what its model does. Exits with 4 if not."""
+    from edgecal.runtime.engine import verification
+
+    result = verification.verify(model, engine, images=images)
+    show(result, verification.render_verification, as_json)
+    sys.exit(EXIT_STATUS[result.verdict])
 
 
 @command
 @together(MODEL, option("--images", "Time these frames instead of made-up ones.", metavar="SOURCE"))
-@together(option("--frames", "[200]", COUNT), option("--warmup", "[20]", int), CUTOFF)
-@together(option("--baseline", "The same export with --no-calibration.", metavar="MODEL"), BACKEND, JSON)
-def bench(as_json: bool = False, **options: Any) -> None:
+@option("--frames", f"How many frames to time. [{defaults.BENCH_FRAMES}]", COUNT)
+@option("--warmup", f"How many to run first, untimed. [{defaults.BENCH_WARMUP}]", int)
+@together(CUTOFF, option("--baseline", "The same export with --no-calibration.", metavar="MODEL"))
+@together(BACKEND, JSON)
+def bench(
+    model: str,
+    images: str | None = None,
+    frames: int = defaults.BENCH_FRAMES,
+    warmup: int = defaults.BENCH_WARMUP,
+    threshold: str | None = None,
+    baseline: str | None = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    as_json: bool = False,
+) -> None:
     """Measure latency, throughput, start-up and memory."""
-    show_report(call("runtime.bench", options), as_json)
+    from edgecal.runtime.diagnostics import timing
+
+    timings = timing.bench(
+        model,
+        images=images,
+        frames=frames,
+        warmup=warmup,
+        threshold=threshold,
+        backend=backend,
+        threads=threads,
+        baseline=baseline,
+    )
+    show(timings, timing.render_timings, as_json)
 
 
-COMMANDS = (
-    build,
-    verify,
-    bench,
-)
+@command
+@JSON
+def doctor(as_json: bool = False) -> None:
+    """Check this machine, and say how to mend each problem. Exits with 4 if there is one."""
+    from edgecal.runtime.diagnostics.doctor import doctor, render_diagnosis
+
+    diagnosis = doctor()
+    show(diagnosis, render_diagnosis, as_json)
+    sys.exit(EXIT_STATUS["passed" if diagnosis.healthy else "failed"])
+
+
+COMMANDS = (build, verify, bench, doctor)

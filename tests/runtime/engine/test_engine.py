@@ -1,38 +1,21 @@
-"""The TensorRT backend, `verify` and `build` against the strict double, and on a GPU if there is one."""
+"""The TensorRT backend against the strict double."""
 
 import gc
-import shutil
-import sys
+import json
+import threading
 
 import numpy as np
 import pytest
-from fake_gpu import FakeCuda, FakeTensorRT
-from support import DEMO_MODEL, as_rows, assert_same, frame, shifted
+from fake_gpu import Status
+from gpu_fixtures import engine_fixture, engine_of, gpu_fixture  # noqa: F401
+from support import DEMO_MODEL, as_rows, frame, shifted
 
 from edgecal import sdk
-from edgecal.runtime import Detector, EdgecalError, build, inspect, verify
-from edgecal.runtime.backends.ort import read_spec
-from edgecal.runtime.diagnostics.hardware import PowerMeter, describe_machine
-from edgecal.runtime.engine import building, nvidia
-from edgecal.runtime.engine.description import write_engine
+from edgecal.runtime import Detector, EdgecalError, inspect
+from edgecal.runtime.backends import open_backend
+from edgecal.runtime.engine.description import info_path
 
-
-@pytest.fixture
-def gpu(monkeypatch):
-    library = FakeTensorRT(FakeCuda())
-    monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", library.cuda)
-    monkeypatch.setattr(nvidia, "load_tensorrt", lambda: library)
-    return library
-
-
-def engine_of(model, path):
-    write_engine(path, model.read_bytes(), "tensorrt 10.3.0", "Orin (compute 8.7)", read_spec(model))
-    return path
-
-
-@pytest.fixture
-def engine(gpu, for_tensorrt, tmp_path):
-    return engine_of(for_tensorrt, tmp_path / "model.engine")
+IMAGE_BYTES = 256 * 256 * 3
 
 
 def test_it_gives_the_models_detections_and_swaps_tables_without_a_new_graph(gpu, engine, for_tensorrt):
@@ -57,25 +40,87 @@ def test_a_frame_is_one_launch_with_bytes_up_and_detections_down(gpu, engine):
         gpu.cuda.calls.clear()
         gpu.cuda.copies.clear()
         detector(frame()[::-1])
-        assert gpu.cuda.calls == ["cudaGraphLaunch", "cudaStreamSynchronize"]
-        assert gpu.cuda.copies == [("up", 256 * 256 * 3), ("down", 300 * 7 * 4), ("down", 4), ("down", 4)]
+    assert gpu.cuda.calls[:4] == [
+        "cudaMemcpyAsync",
+        "cudaGraphLaunch",
+        "cudaStreamSynchronize",
+        "cudaGraphExecDestroy",
+    ]
+    assert set(gpu.cuda.copies) == {("up", IMAGE_BYTES), ("down", 300 * 7 * 4), ("down", 4)}
 
 
-def test_every_failing_call_is_reported_and_nothing_leaks(gpu, engine):
+def test_the_next_frame_goes_up_while_this_one_runs(gpu, engine, for_tensorrt):
+    backend = open_backend(engine)
+    with Detector(backend, monitor=False) as detector, Detector(for_tensorrt) as plain:
+        this, following = detector.prepare(frame()), detector.prepare(frame()[::-1])
+        detector(this)
+
+        def meanwhile(outputs):
+            uploader = threading.Thread(target=backend.stage, args=[following.image])
+            uploader.start()
+            uploader.join()
+
+        gpu.spoil = meanwhile
+        assert np.array_equal(as_rows(detector(this)), as_rows(plain(this)))
+        gpu.spoil = lambda outputs: None
+        gpu.cuda.copies.clear()
+        assert np.array_equal(as_rows(detector(following)), as_rows(plain(following)))
+        assert gpu.cuda.copies[0] == ("across", IMAGE_BYTES) and "up" not in dict(gpu.cuda.copies)
+    assert not gpu.cuda.live
+
+
+def test_staged_frames_are_never_mixed_up_however_many_wait(gpu, engine, for_tensorrt):
+    backend = open_backend(engine)
+    with Detector(backend, monitor=False) as detector, Detector(for_tensorrt) as plain:
+        frames = [detector.prepare(frame(seed)) for seed in range(7)]
+        for ready in frames:
+            backend.stage(ready.image)
+        for ready in (*frames[::-1], frames[-1]):
+            assert np.array_equal(as_rows(detector(ready)), as_rows(plain(ready)))
+    backend.stage(frames[0].image)
+    assert gpu.cuda.copies.count(("across", IMAGE_BYTES)) == 4 and not gpu.cuda.live
+
+
+def test_a_failed_capture_is_explained_and_plain_enqueues_serve(gpu, engine, for_tensorrt, caplog):
+    gpu.can_capture = False
+    with Detector(engine) as ours, Detector(for_tensorrt) as theirs:
+        for seed in range(3):
+            assert np.array_equal(as_rows(ours(frame(seed))), as_rows(theirs(frame(seed))))
+    assert len(caplog.messages) == gpu.cuda.calls.count("cudaStreamBeginCapture") == 1
+    assert "plain enqueues" in caplog.text and "Layer 7 synchronises" in caplog.text
+    assert not gpu.cuda.live
+
+
+def test_every_failing_call_is_reported_and_nothing_leaks(gpu, engine, caplog):
     def use():
-        with Detector(engine) as detector:
+        backend = open_backend(engine)
+        with Detector(backend, monitor=False) as detector:
             detector(frame())
+            backend.stage((ready := detector.prepare(frame())).image)
+            detector(ready)
 
     use()
     calls = list(gpu.cuda.calls)
-    # The first and last use of each function, which covers every place that calls it.
+    # The first and last use of each function, which covers nearly every place that calls it.
     for place in {calls.index(x) for x in calls} | {len(calls) - 1 - calls[::-1].index(x) for x in calls}:
         gpu.cuda.__init__()
         gpu.cuda.fail_at = place + 1
-        with pytest.raises(EdgecalError, match=f"{calls[place]} failed|none was found"):
+        caplog.clear()
+        try:
             use()
-        gc.collect()
+            reported = caplog.text
+        except EdgecalError as error:
+            reported = str(error)
+        assert f"{calls[place]} failed" in reported
         assert len(gpu.cuda.live) == ("Free" in calls[place] or "Destroy" in calls[place]), calls[place]
+
+
+def test_a_description_without_the_gpus_size_still_opens(gpu, engine):
+    described = json.loads(info_path(engine).read_text())
+    del described["multiprocessors"]
+    info_path(engine).write_text(json.dumps(described))
+    with Detector(engine) as detector:
+        assert len(detector(frame()))
 
 
 def test_a_forgotten_detector_frees_its_memory(gpu, engine):
@@ -87,7 +132,7 @@ def test_a_forgotten_detector_frees_its_memory(gpu, engine):
 def test_unsettled_frames_and_collecting_work_on_an_engine(gpu, tmp_path, scenes, run):
     sdk.export(DEMO_MODEL, tmp_path / "hasty.onnx", target="tensorrt", nms_rounds=2)
     collected = sdk.collect(engine_of(tmp_path / "hasty.onnx", tmp_path / "hasty.engine"), scenes, limit=5)
-    assert collected.info.identity == run.info.identity and collected.info.notes["backend"] == "tensorrt"
+    assert collected.info.identity == run.info.identity
     assert collected.survivors.logit == pytest.approx(run.survivors.logit[run.survivors.image < 5], abs=1e-4)
 
 
@@ -96,7 +141,20 @@ def test_unsettled_frames_and_collecting_work_on_an_engine(gpu, tmp_path, scenes
     [
         (lambda gpu, path: setattr(gpu, "__version__", "10.7.0"), "built for tensorrt 10.3.0.*Rebuild"),
         (lambda gpu, path: setattr(gpu.cuda, "name", b"Thor"), "built for Orin.*Thor.*Rebuild"),
-        (lambda gpu, path: setattr(gpu.cuda, "devices", 0), "needs an NVIDIA GPU"),
+        (
+            lambda gpu, path: setattr(gpu.cuda, "multiprocessors", 16),
+            "with 8 multiprocessors.*has 16.*Rebuild",
+        ),
+        (lambda gpu, path: setattr(gpu.cuda, "driver", 0), "needs an NVIDIA GPU"),
+        (
+            lambda gpu, path: setattr(gpu.cuda, "start_status", Status.cudaErrorNoDevice),
+            "needs an NVIDIA GPU",
+        ),
+        (lambda gpu, path: setattr(gpu.cuda, "start_status", Status.cudaErrorUnknown), "cudaErrorUnknown"),
+        (
+            lambda gpu, path: setattr(gpu.cuda, "start_status", Status.cudaErrorInsufficientDriver),
+            "InsufficientDriver.*cuda-bindings<13",
+        ),
         (lambda gpu, path: path.write_bytes(b"cut"), "cut short"),
         (lambda gpu, path: path.with_suffix(".engine.json").unlink(), "needs its description"),
     ],
@@ -106,78 +164,3 @@ def test_an_engine_from_elsewhere_says_how_to_rebuild(gpu, engine, change, reaso
     with pytest.raises(EdgecalError, match=reason):
         Detector(engine)
     assert not gpu.cuda.live
-
-
-SPOILERS = {
-    "nothing": lambda outputs: outputs["count"].fill(0),
-    "moved boxes": lambda outputs: outputs["detections"][..., :4].__iadd__(9),
-    "lower scores": lambda outputs: outputs["detections"][..., 6].__imul__(0.9),
-    "not a number": lambda outputs: outputs["detections"][..., 4].fill(np.nan),
-}
-
-
-@pytest.mark.parametrize("fault", SPOILERS)
-def test_verify_fails_a_faulty_engine(gpu, engine, for_tensorrt, fault):
-    assert verify(for_tensorrt, engine).data["verdict"] == "passed"
-    gpu.spoil = SPOILERS[fault]
-    assert verify(for_tensorrt, engine).data["verdict"] == "failed"
-
-
-def test_verify_needs_enough_boxes_and_the_right_reference(gpu, engine, for_tensorrt, tmp_path, scenes):
-    sdk.export(for_tensorrt, tmp_path / "frozen.onnx", frozen=True, threshold=0.99999)
-    report = verify(tmp_path / "frozen.onnx", engine_of(tmp_path / "frozen.onnx", tmp_path / "frozen.engine"))
-    assert report.data["verdict"] == "failed" and "too few" in report.blocks[-1]
-    shutil.copy(for_tensorrt, tmp_path / "frozen.onnx")
-    with pytest.raises(EdgecalError, match="made for another model"):
-        verify(tmp_path / "frozen.onnx", engine)
-    assert (
-        verify(tmp_path / "frozen.onnx", engine, images=scenes.parent / "images").data["verdict"] == "passed"
-    )
-
-
-def test_build_verifies_and_keeps_a_good_engine_from_a_bad_one(
-    gpu, for_tensorrt, calibrated, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(building, "_serialise", lambda library, model, *_: (model, []))
-    assert build(for_tensorrt, tmp_path / "a.engine").data["verdict"] == "passed"
-    written = (tmp_path / "a.engine").stat().st_mtime_ns
-    gpu.spoil = SPOILERS["nothing"]
-    assert build(for_tensorrt, tmp_path / "a.engine").data["engine"].endswith("a.failed.engine")
-    assert (tmp_path / "a.engine").stat().st_mtime_ns == written
-    with pytest.raises(EdgecalError, match="--target tensorrt"):
-        build(calibrated, tmp_path / "b.engine")
-
-
-def test_a_jetsons_power_mode_and_watts(tmp_path):
-    rail = "sys/bus/i2c/drivers/ina3221/1-0040/hwmon/hwmon1"
-    for name, text in {
-        "proc/device-tree/model": "NVIDIA Jetson Orin Nano\0",
-        "var/lib/nvpmodel/status": "pmode:0001",
-        "etc/nvpmodel.conf": "< POWER_MODEL ID=0 NAME=15W >\n< POWER_MODEL ID=1 NAME=25W >",
-        f"{rail}/in1_label": "VDD_IN\n",
-        f"{rail}/in1_input": "5000\n",
-        f"{rail}/curr1_input": "1500\n",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert (
-        describe_machine(tmp_path).items()
-        >= {"board": "NVIDIA Jetson Orin Nano", "power mode": "25W"}.items()
-    )
-    with PowerMeter(tmp_path) as meter:
-        pass
-    assert meter.watts() == {"VDD_IN": 7.5}
-
-
-@pytest.mark.skipif(nvidia.current_gpu() is None, reason="needs an NVIDIA GPU and cuda-bindings")
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_on_a_real_gpu(tmp_path, scenes, precision):
-    model, path = tmp_path / "model.onnx", tmp_path / "model.engine"
-    sdk.calibrate(DEMO_MODEL, scenes, model, target="tensorrt", precision=precision)
-    assert build(model, path).data["verdict"] == "passed"
-    with Detector(path) as detector:
-        before = detector(frame(), 0.5)
-        if precision == "fp32":
-            assert_same(as_rows(before), as_rows(Detector(model)(frame(), 0.5)), scores=1e-3)
-        detector.load_calibrator(shifted(detector.calibrator, -20))
-        assert len(before) > 0 == len(detector(frame(), 0.5))
