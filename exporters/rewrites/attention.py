@@ -62,11 +62,13 @@ def _build(
 ) -> Value:
     heads, depth, prompts = attention.guide.shape
     guide = attention.guide.value(graph)
-    pixels = graph.value(attention.features).reshape(0, heads, depth, -1).transpose(0, 1, 3, 2)
+    features = graph.value(attention.features)
     if for_cpu:
+        # Both CPU runtimes hold a pixel's channels side by side already.
+        pixels = features.transpose(0, 2, 3, 1).reshape(0, -1, heads, depth).transpose(0, 2, 1, 3)
         gate = row_maxima(pixels, lambda x: x @ guide, size[0] * size[1], heads * prompts)
     else:
-        gate = (pixels @ guide).max(-1)
+        gate = (features.reshape(0, heads, depth, -1).transpose(0, 1, 3, 2) @ guide).max(-1)
     gate = gate.reshape(0, heads, *size)
     for operator, constant in attention.steps:
         gate = gate.op(operator) if constant is None else gate.op(operator, constant.reshape(1, -1, 1, 1))
