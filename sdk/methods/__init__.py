@@ -6,12 +6,13 @@ from importlib import import_module
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
+from edgecal.runtime.common import defaults
 from edgecal.runtime.errors import EdgecalError
 
 if TYPE_CHECKING:
     from edgecal.sdk.methods.samples import Fitted, Samples
 
-DEFAULT_METHOD = "splines"
+DEFAULT_METHOD = defaults.METHOD
 RAW = "raw"
 
 
@@ -41,5 +42,5 @@ def fitter(name: str, **options: Any) -> "Callable[[Samples], Fitted]":
     function = getattr(import_module(f"{__name__}.{METHODS[name].module}"), METHODS[name].function)
     given = {key: value for key, value in options.items() if value not in (None, False)}
     if foreign := [key for key in given if key not in signature(function).parameters]:
-        raise EdgecalError(f"The method {name} takes no --{foreign[0].replace('_', '-')}.")
+        raise EdgecalError(f"The method {name} takes no --{foreign[0].replace('_', '-')}. Leave it out.")
     return lambda samples: function(samples, **given)

@@ -20,6 +20,9 @@ SIZE_BINS = (2, 3, 4, 5, 6)
 SCORE_BINS = (4, 5, 6, 8, 10, 12, 14)
 CRITERIA = ("mse", "ap", "brier", "log-loss")
 _FOLDS = 20
+# The folds' curves lie side by side on one axis, this far apart, so that one interpolation serves all.
+_FOLD_SPACING = 2.0
+_SHARED_SIZE_BINS = 3
 # The shared surface sees every class's rows; this many are plenty for its 84 supports.
 _MOST_SHARED_ROWS = 100_000
 
@@ -65,14 +68,14 @@ class _Folds:
 
     def supports(self, bins: int) -> tuple[np.ndarray, np.ndarray]:
         """x and y as (subsets, bins + 2). An empty bin repeats the support before it."""
-        places = -(-(self.counts - 1) * np.arange(bins) // bins)
+        places = np.ceil((self.counts - 1) * np.arange(bins) / bins).astype(int)
         starts = np.searchsorted(self.score, self.score[self.kept[self.rows, places]])
         edges = np.hstack([starts, np.full_like(self.counts, len(self.score))])
         count, score, correct = np.diff(self.sums[:, self.rows, edges], axis=2)
         points = np.zeros((2, len(count), bins + 2))
         points[:, :, 1:-1], points[:, :, -1] = np.array([score, correct]) / np.maximum(count, 1), 1
         source = np.tile(np.arange(bins + 2), (len(count), 1))
-        source[:, 1:-1] *= count > 0
+        source[:, 1:-1][count == 0] = 0
         x, y = points[:, self.rows, np.maximum.accumulate(source, axis=1)]
         return np.minimum(x, 1), y
 
@@ -91,7 +94,7 @@ def fit_box_size(samples: Samples, criterion: str = "mse") -> Fitted:
     tables = Tables(
         space="probability",
         blended=False,
-        shared=everything.surface(3, SCORE_BINS[-1]),
+        shared=everything.surface(_SHARED_SIZE_BINS, SCORE_BINS[-1]),
         classes={index: own.surface(*chosen[index]) for index, own in groups.items()},
     )
     return Fitted(
@@ -101,25 +104,49 @@ def fit_box_size(samples: Samples, criterion: str = "mse") -> Fitted:
 
 def best_bins(group: Group, criterion: str) -> tuple[int, int]:
     """The B and C with the lowest loss; ties go to the fewest size bins, then the fewest score bins."""
+    loss = _estimated_errors(group) if criterion == "mse" else _held_out_losses(group, criterion)
+    best = np.unravel_index(loss.argmin(), loss.shape)
+    return SIZE_BINS[best[0]], SCORE_BINS[best[1]]
+
+
+def _estimated_errors(group: Group) -> np.ndarray:
+    """Equations 14 and 15, over SIZE_BINS by SCORE_BINS."""
     blind = np.array([np.interp(group.score, *group.supports(bins)) for bins in SCORE_BINS])
-    loss, variance = np.zeros((2, len(SIZE_BINS), len(SCORE_BINS)))
+    shift, variance = np.zeros((2, len(SIZE_BINS), len(SCORE_BINS)))
     for index, size_bins in enumerate(SIZE_BINS):
         calibrated = np.empty_like(blind)
         for _, rows, part in group.by_size(size_bins):
             whole = _Folds(part, np.ones((1, len(rows)), bool))
             for place, (x, y) in enumerate(map(whole.supports, SCORE_BINS)):
                 calibrated[place, rows] = np.interp(part.score, x[0], y[0])
-            if criterion == "mse":
-                variance[index] += summed_variances(part) / len(group.score)
-        if criterion == "mse":
-            loss[index] = np.abs(calibrated - blind).mean(axis=1)
-        else:
-            loss[index] = [_loss(scores, group.outcome, criterion) for scores in calibrated]
-    if criterion == "mse":
-        # Equations 14 and 15: the size bias left is how far this binning falls short of the boldest.
-        loss = (loss.max(axis=0) - loss) ** 2 + variance
-    best = np.unravel_index(loss.argmin(), loss.shape)
-    return SIZE_BINS[best[0]], SCORE_BINS[best[1]]
+            variance[index] += summed_variances(part) / len(group.score)
+        shift[index] = np.abs(calibrated - blind).mean(axis=1)
+    # The size bias that is left is how far a binning falls short of the boldest.
+    return (shift.max(axis=0) - shift) ** 2 + variance
+
+
+def _held_out_losses(group: Group, criterion: str) -> np.ndarray:
+    """Over SIZE_BINS by SCORE_BINS. As in the authors' code, no curve scores a detection that it saw."""
+    losses = []
+    for size_bins in SIZE_BINS:
+        calibrated = np.empty((len(SCORE_BINS), len(group.score)))
+        for _, rows, part in group.by_size(size_bins):
+            calibrated[:, rows] = held_out_scores(part)
+        losses.append([_loss(scores, group.outcome, criterion) for scores in calibrated])
+    return np.array(losses)
+
+
+def held_out_scores(group: Group) -> np.ndarray:
+    """For each of SCORE_BINS: every detection's score by the curve of the fold that leaves it out."""
+    count, folds = len(group.score), min(_FOLDS, len(group.score))
+    if folds < 2:
+        return np.tile(group.score, (len(SCORE_BINS), 1))
+    member = fold_members(count, folds)
+    parts, apart = _Folds(group, member), _FOLD_SPACING * np.arange(folds)[:, None]
+    at = group.score + _FOLD_SPACING * member.argmin(axis=0)
+    return np.array(
+        [np.interp(at, (x + apart).ravel(), y.ravel()) for x, y in map(parts.supports, SCORE_BINS)]
+    )
 
 
 def summed_variances(group: Group) -> np.ndarray:
@@ -133,7 +160,7 @@ def summed_variances(group: Group) -> np.ndarray:
         # One detection could come out either way.
         return np.full(len(SCORE_BINS), 0.25)
     parts = _Folds(group, fold_members(count, folds))
-    apart = 2.0 * np.arange(folds)[:, None]
+    apart = _FOLD_SPACING * np.arange(folds)[:, None]
     totals = []
     for x, y in map(parts.supports, SCORE_BINS):
         knots = np.unique(x)
@@ -157,10 +184,10 @@ def fold_members(count: int, folds: int) -> np.ndarray:
 
 
 def _loss(scores: np.ndarray, outcome: np.ndarray, criterion: str) -> float:
-    if criterion != "ap":
-        return float(
-            ((scores - outcome) ** 2 if criterion == "brier" else cross_entropy(scores, outcome)).mean()
-        )
+    if criterion == "brier":
+        return float(((scores - outcome) ** 2).mean())
+    if criterion == "log-loss":
+        return float(cross_entropy(scores, outcome).mean())
     ranks = np.flatnonzero(outcome[::-1][np.argsort(-scores[::-1], kind="stable")] >= 0.5) + 1
     # Missed objects scale every binning's AP alike, so the correct detections can stand for all.
     return -float(interpolated_ap(np.arange(1, len(ranks) + 1)[None], ranks[None], np.array([len(ranks)]))[0])

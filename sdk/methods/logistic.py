@@ -14,7 +14,7 @@ from edgecal.runtime.errors import EdgecalError
 from edgecal.sdk.methods.samples import Samples
 
 _MOST_STEPS = 60
-_MOST_ROWS = 1_000_000
+_MOST_ROWS = 600_000
 # Wrong detections under this score are many and say little, so a weighted sample stands for them.
 _FULL_WEIGHT_SCORE = 0.03
 _ALWAYS_WHOLE = 10_000
@@ -37,6 +37,20 @@ class Curvature:
     shared: np.ndarray
     border: np.ndarray
     own: np.ndarray
+
+    def plus(self, other: "Curvature", factor: float = 1.0) -> "Curvature":
+        """The loss is a sum over rows, so the curvatures of two sets of rows at one point add up."""
+        gradient = Weights(
+            self.gradient.shared + factor * other.gradient.shared,
+            self.gradient.own + factor * other.gradient.own,
+        )
+        return Curvature(
+            self.at,
+            gradient,
+            self.shared + factor * other.shared,
+            self.border + factor * other.border,
+            self.own + factor * other.own,
+        )
 
     def minimum(self, penalty: Weights) -> Weights:
         """One Newton step, by the Schur complement of the classes' blocks."""

@@ -1,10 +1,13 @@
 """What a method is given, and what it gives back."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from edgecal.exporters.tail.context import CROSS_CLASS_FEATURES, GRAPH_FEATURES
 from edgecal.runtime.calibration.tables import Tables, sigmoid
 from edgecal.sdk.scoring.matching import Correctness, Matcher
 
@@ -22,15 +25,25 @@ class Samples:
     classes: int
     floor: float | None = None
     """The raw score under which the detector reported nothing, if known."""
+    scene: np.ndarray | None = None
+    """Near-duplicate images share one. None if each image is a scene of its own."""
 
     @classmethod
     def of(cls, matcher: Matcher, correctness: Correctness) -> "Samples":
         found, identity = matcher.run.survivors, matcher.run.info.identity
         outcome, counts = matcher.outcomes(found.logit, correctness)
-        columns = (found.logit.astype(float), found.class_id, found.size, found.image, outcome)
-        return cls(*columns, found.context, matcher.classes, identity.budget.floor if identity else None)[
-            counts
-        ]
+        every_row = cls(
+            logit=found.logit.astype(float),
+            class_id=found.class_id,
+            size=found.size,
+            image=found.image,
+            outcome=outcome,
+            context=found.context,
+            classes=matcher.classes,
+            floor=identity.budget.floor if identity else None,
+            scene=matcher.scenes[found.image],
+        )
+        return every_row[counts]
 
     def __len__(self) -> int:
         return len(self.logit)
@@ -43,16 +56,45 @@ class Samples:
     def score(self) -> np.ndarray:
         return sigmoid(self.logit)
 
+    @property
+    def group(self) -> np.ndarray:
+        """The independent unit that each row belongs to. A fold takes all of a group's rows or none."""
+        return self.image if self.scene is None else self.scene
+
+    def images_in_group(self) -> np.ndarray:
+        """For each row, how many of these samples' images its group has."""
+        first_rows = np.unique(self.image, return_index=True)[1]
+        return np.bincount(self.group[first_rows])[self.group]
+
 
 @dataclass(frozen=True)
 class Fitted:
     tables: Tables
     details: dict[str, Any] = field(default_factory=dict)
-    results_tables: Tables | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should be told about the fit."""
+    with_only: Callable[[Collection[str]], Tables] | None = None
+    """Fits again with only these context features. Cross-validation never asks, so it never pays."""
+
+    @cached_property
+    def results_tables(self) -> Tables | None:
+        """For results files, if `tables` use features that those lack."""
+        return self._without(GRAPH_FEATURES)
+
+    @cached_property
+    def portable_tables(self) -> Tables | None:
+        """For other lists of prompts, if `tables` use features that look at other classes' boxes."""
+        return self._without(CROSS_CLASS_FEATURES)
+
+    def _without(self, features: Collection[str]) -> Tables | None:
+        others = [name for name in self.tables.context if name not in features]
+        if self.with_only is None or len(others) == len(self.tables.context):
+            return None
+        return self.with_only(others)
 
 
 def image_folds(image: np.ndarray, folds: int, seed: int = 0) -> np.ndarray:
-    """A fold for each row. An image's detections stay together, since they are not independent."""
+    """A fold for each row. The rows of one image, or one scene, stay together: they are not independent."""
     present = np.bincount(image) > 0
     fold_of = np.zeros(len(present), np.int8)
     fold_of[present] = np.random.default_rng(seed).permutation(present.sum()) % folds

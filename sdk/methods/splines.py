@@ -1,17 +1,16 @@
 """The default: a temperature, context curves, then pooled size splines on the logit that those give.
 
-Cross-validation over images picks the smoothing, and which context features stay.
+Cross-validation over scenes picks the smoothing, and removes a context feature that does harm.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, replace
+from functools import cache, reduce
 
 import numpy as np
 
-from edgecal.exporters.tail.context import SURVIVOR_FEATURES
 from edgecal.runtime.calibration.tables import Curve, Tables
-from edgecal.sdk.methods.logistic import Weights, thinned
+from edgecal.sdk.methods.logistic import Curvature, Weights, thinned
 from edgecal.sdk.methods.samples import Fitted, Samples, image_folds
 from edgecal.sdk.methods.spline_model import Smoothing, SplineModel
 from edgecal.sdk.methods.temperature import likeliest_temperature
@@ -19,78 +18,83 @@ from edgecal.sdk.methods.temperature import likeliest_temperature
 _FOLDS = 5
 # Score and size knots: a coarse surface is enough while only the context curves are wanted.
 _COARSE, _FINE = (5, 3), (12, 6)
-# In summed log loss: smaller gains are noise.
-_GAIN_TO_RETUNE = 3.0
+_CLASS_STRENGTHS = ("class_offset", "class_slope", "class_size")
+# The search multiplies or divides a strength by this, so many times at most.
+_SEARCH_FACTOR, _SEARCH_STEPS = 5, 4
+# In summed log loss. Smaller gains are noise, and following them made held-out scores worse.
+_CLEAR_GAIN = 3.0
 
 
-def fit_splines(samples: Samples, context: bool = True) -> Fitted:
-    kept, weight = thinned(samples if context else replace(samples, context={}))
+def fit_splines(samples: Samples) -> Fitted:
+    kept, weight = thinned(samples)
+    # Near-duplicate frames say no more than one does, so each scene counts once.
+    weight = weight / kept.images_in_group()
     temperature = likeliest_temperature(kept, weight)
     kept = replace(kept, logit=kept.logit / temperature)
-    first = SplineModel(kept, weight, *_COARSE)
-    wanted, start = _choose(first, kept.image, ["context"]) if kept.context else (Smoothing(()), None)
+    coarse = SplineModel(kept, weight, *_COARSE)
+    chosen, start = Smoothing(features=()), None
+    if kept.context:
+        chosen, start = _choose(coarse, kept.group, [*_CLASS_STRENGTHS, "context"])
 
-    def finish(features: tuple[str, ...], smoothing: Smoothing | None) -> tuple[Tables, Smoothing]:
-        curves: dict[str, Curve] = {}
-        if features:
-            curves = first.context_curves(first.solved(replace(wanted, features=features), start), features)
-        evidence = replace(kept, logit=Tables(context=curves).evidence(kept.logit, kept.context), context={})
-        model, near = SplineModel(evidence, weight, *_FINE), None
+    def context_curves(allowed: Collection[str]) -> dict[str, Curve]:
+        features = tuple(name for name in chosen.features if name in allowed)
+        if not features:
+            return {}
+        return coarse.context_curves(coarse.solved(replace(chosen, features=features), start), features)
+
+    def finish(curves: dict[str, Curve], smoothing: Smoothing | None = None) -> tuple[Tables, Smoothing]:
+        evidence = Tables(context=curves).evidence(kept.logit, kept.context)
+        fine, near = SplineModel(replace(kept, logit=evidence, context={}), weight, *_FINE), None
         if smoothing is None:
-            smoothing, near = _choose(
-                model, kept.image, ["class_offset", "class_slope", "class_size", "surface"]
-            )
-        shared, classes = model.surfaces(model.solved(smoothing, near))
+            smoothing, near = _choose(fine, kept.group, [*_CLASS_STRENGTHS, "surface"])
+        shared, classes = fine.surfaces(fine.solved(smoothing, near))
         return Tables(temperature, shared=shared, classes=classes, context=curves), smoothing
 
-    tables, smoothing = finish(wanted.features, None)
-    in_results = tuple(name for name in wanted.features if name in SURVIVOR_FEATURES)
+    tables, smoothing = finish(context_curves(chosen.features))
+    used = replace(smoothing, features=tuple(tables.context), context=chosen.context)
     return Fitted(
         tables,
-        {"smoothing": vars(replace(smoothing, features=wanted.features, context=wanted.context))},
-        None if in_results == wanted.features else finish(in_results, smoothing)[0],
+        {"smoothing": asdict(used)},
+        with_only=lambda features: finish(context_curves(features), smoothing)[0],
     )
 
 
 def fit_size_splines(samples: Samples) -> Fitted:
-    return fit_splines(samples, context=False)
+    return fit_splines(replace(samples, context={}))
 
 
-def _choose(model: SplineModel, image: np.ndarray, strengths: Sequence[str]) -> tuple[Smoothing, Weights]:
+def _choose(model: SplineModel, group: np.ndarray, strengths: Sequence[str]) -> tuple[Smoothing, Weights]:
     """The best smoothing, with coefficients near enough to its own to start from."""
-    best = Smoothing(tuple(model.context_knots))
+    best = Smoothing(features=tuple(model.context_knots))
     start = model.solved(best)
-    loss = _held_out_loss(model, image, best, start)
+    loss = _held_out_loss(model, group, start)
     for name in strengths:
-        for factor in (1 / 5, 5):
-            for _ in range(4):
-                trial = replace(best, **{name: float(f"{getattr(best, name) * factor:.3g}")})  # type: ignore[arg-type]
-                if loss(trial) > loss(best) - _GAIN_TO_RETUNE:
+        for factor in (1 / _SEARCH_FACTOR, _SEARCH_FACTOR):
+            for _ in range(_SEARCH_STEPS):
+                trial = best.scaled(name, factor)
+                if loss(trial) > loss(best) - _CLEAR_GAIN:
                     break
                 best = trial
     for feature in reversed(best.features):
         without = replace(best, features=tuple(name for name in best.features if name != feature))
-        if loss(without) <= loss(best):
+        if loss(without) < loss(best) - _CLEAR_GAIN:
             best = without
     return best, start
 
 
-def _held_out_loss(
-    model: SplineModel, image: np.ndarray, usual: Smoothing, start: Weights
-) -> Callable[[Smoothing], float]:
-    """Each fold is solved once. Any other smoothing is one Newton step away, with no pass over its rows."""
-    fold = image_folds(image, _FOLDS, seed=1)
-    parts = [
-        (
-            model.problem[fold != index].solve(model.penalty(usual), start, tolerance=3),
-            model.problem[fold == index],
-        )
-        for index in (np.unique(fold) if fold.any() else ())
-    ]
+def _held_out_loss(model: SplineModel, group: np.ndarray, start: Weights) -> Callable[[Smoothing], float]:
+    """One pass over the rows serves every fold and smoothing: each fit is one Newton step from `start`."""
+    fold = image_folds(group, _FOLDS, seed=1)
+    if not fold.any():
+        return lambda _: 0.0
+    held_out = [model.problem[fold == index] for index in np.unique(fold)]
+    curvatures = [part.curvature(start) for part in held_out]
+    whole = reduce(Curvature.plus, curvatures)
+    training = [whole.plus(own, -1) for own in curvatures]
 
     @cache
     def loss(smoothing: Smoothing) -> float:
         penalty = model.penalty(smoothing)
-        return sum(held_out.loss(trained.minimum(penalty)) for trained, held_out in parts)
+        return sum(part.loss(rest.minimum(penalty)) for part, rest in zip(held_out, training, strict=True))
 
     return loss

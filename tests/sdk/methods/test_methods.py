@@ -1,5 +1,7 @@
 from dataclasses import replace
+from itertools import product
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,7 +10,7 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 
 from edgecal.runtime import EdgecalError
-from edgecal.runtime.calibration.tables import sigmoid
+from edgecal.runtime.calibration.tables import Tables, sigmoid
 from edgecal.sdk.methods import METHODS, box_size, fitter
 from edgecal.sdk.methods.logistic import Problem, Weights
 from edgecal.sdk.methods.samples import Samples
@@ -38,6 +40,43 @@ def test_the_default_finds_the_truth_and_drops_a_useless_feature():
     tables, (unseen, chance) = fitter("splines")(samples(count=20_000)[0]).tables, samples(1)
     assert list(tables.context) == ["overlap"]
     assert np.abs(scores(tables, unseen) - chance).mean() < 0.012
+
+
+def test_context_is_weighed_rightly_where_no_temperature_gives_the_slope():
+    def truth(logit, _, overlap):
+        return 2 * logit + 7 - 4 * overlap
+
+    tables = fitter("splines")(samples(count=20_000, truth=truth)[0]).tables
+    unseen, chance = samples(1, truth=truth)
+    assert np.abs(scores(tables, unseen) - chance).mean() < 0.01
+
+
+def test_repeating_every_frame_of_a_scene_adds_no_evidence():
+    once = samples(count=400)[0]
+    copies = once[np.tile(np.arange(len(once)), 20)]
+    repeated = replace(copies, image=np.arange(len(copies)) // 20, scene=copies.image)
+    unseen, fit = samples(1)[0], fitter("splines")
+    assert scores(fit(repeated).tables, unseen) == pytest.approx(scores(fit(once).tables, unseen), abs=0.02)
+
+
+def test_the_other_tables_leave_out_what_their_use_lacks():
+    rows = samples(truth=lambda logit, _, overlap: logit - 2 * overlap)[0]
+    names = ("overlap", "frame_mass", "suppressed_mass")
+    fitted = fitter("splines")(replace(rows, context=dict.fromkeys(names, rows.context["overlap"])))
+    assert set(fitted.results_tables.context) == {"overlap", "frame_mass"}
+    assert set(fitted.portable_tables.context) == {"overlap", "suppressed_mass"}
+    assert fitter("platt")(rows).portable_tables is fitter("size-splines")(rows).results_tables is None
+
+
+def test_the_curvatures_of_two_halves_add_up_to_the_wholes():
+    rows = samples(count=500)[0]
+    terms = np.column_stack([rows.logit, np.ones(len(rows))])
+    problem = Problem(terms, terms, rows.class_id, rows.logit, rows.outcome, terms[:, 1], 3)
+    at, penalty = Weights(np.array([-0.3, 0.1]), np.full((3, 2), 0.05)), Weights(np.eye(2), np.ones(2))
+    half = rows.image % 2 == 0
+    rest = problem.curvature(at).plus(problem[half].curvature(at), -1).minimum(penalty)
+    direct = problem[~half].curvature(at).minimum(penalty)
+    assert rest.shared == pytest.approx(direct.shared) and rest.own == pytest.approx(direct.own)
 
 
 @settings(max_examples=12)
@@ -102,6 +141,28 @@ def test_a_known_temperature_is_recovered(method):
     assert fitter(method)(rows).tables.temperature == pytest.approx(1.45, abs=0.051)
 
 
+@pytest.mark.parametrize("method", ["temperature", "temperature-nll"])
+def test_a_temperature_at_the_end_of_its_range_is_reported(method):
+    assert not fitter(method)(samples(truth=lambda logit, *_: logit)[0]).notes
+    (note,) = fitter(method)(samples(truth=lambda logit, *_: logit / 50)[0]).notes
+    assert "the end of the range" in note
+
+
+def test_a_temperature_search_that_fails_is_an_error():
+    rows = samples()[0]
+    rows.logit[rows.outcome.argmax()] = np.nan
+    with np.errstate(invalid="ignore"), pytest.raises(EdgecalError, match="did not converge"):
+        fitter("temperature-nll")(rows)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"temprature": 2}', '{"context": {"overlap": {"x": [0], "y": [1], "z": [2]}}}']
+)
+def test_a_misspelt_key_in_the_tables_is_refused(text):
+    with pytest.raises(msgspec.ValidationError, match="unknown field"):
+        msgspec.json.decode(text, type=Tables)
+
+
 def test_the_papers_floor_needs_a_run_that_reaches_down_to_it():
     rows, fit = samples()[0], fitter("temperature", floor_after_scaling=True)
     with pytest.raises(EdgecalError, match="--floor 1e-06"):
@@ -142,6 +203,20 @@ def test_box_size_equals_a_plain_reading_of_the_paper(seed, count):
     best, ours = (box_size.SIZE_BINS[b], box_size.SCORE_BINS[c]), fitter("box-size")(rows)
     assert ours.details["bins"]["0"] == best
     assert scores(ours.tables, rows) == pytest.approx(fitted[best], abs=1e-6)
+
+
+def test_the_brier_criterion_scores_each_detection_by_the_other_folds():
+    rows = samples(count=300, classes=1)[0]
+    rows = rows[np.argsort(rows.logit)]
+    losses = {}
+    for size_bins, bins in product(box_size.SIZE_BINS, box_size.SCORE_BINS):
+        edges = np.quantile(rows.size.astype(float), np.arange(1, size_bins) / size_bins)
+        group, losses[size_bins, bins] = np.digitize(rows.size, edges), 0
+        for x, y in ((rows.score[group == g], rows.outcome[group == g]) for g in range(size_bins)):
+            for kept in box_size.fold_members(len(x), 20):
+                held_out = plain_curve(x[kept], y[kept], bins)(x[~kept])
+                losses[size_bins, bins] += ((held_out - y[~kept]) ** 2).sum()
+    assert fitter("box-size", criterion="brier")(rows).details["bins"]["0"] == min(losses, key=losses.get)
 
 
 @pytest.mark.parametrize("criterion", ["ap", "brier", "log-loss"])
