@@ -27,8 +27,6 @@ SURVIVOR_FEATURES = RANKED_FEATURES + FRAME_FEATURES
 # These need what NMS threw away.
 GRAPH_FEATURES = ("suppressed_mass", "suppressed_iou", "rival_gap")
 FEATURES = SURVIVOR_FEATURES + GRAPH_FEATURES
-# These look at other classes' boxes, so they move with the list of prompts even where no score does.
-CROSS_CLASS_FEATURES = ("rival_overlap", "rival_mass", "frame_mass", "size_in_frame", "rival_gap")
 
 # A survivor speaks for its frame with the weight by which its raw score passes this.
 FRAME_FLOOR = float(sigmoid(ALWAYS_OBSERVED_LOGIT))

@@ -19,6 +19,8 @@ LOGIT_LIMIT = 40.0
 # Keeps the logit of a probability table's 0 and 1 finite in float32.
 PROBABILITY_MARGIN = 1e-7
 SMALLEST_SIZE = 1e-4
+# Context features that look at other classes, and so move with the prompts even where no raw score does.
+CROSS_CLASS_FEATURES = ("rival_overlap", "rival_mass", "frame_mass", "size_in_frame", "rival_gap")
 
 
 def sigmoid(logits: np.ndarray | float) -> np.ndarray:

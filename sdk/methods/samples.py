@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from edgecal.exporters.tail.context import CROSS_CLASS_FEATURES, GRAPH_FEATURES
-from edgecal.runtime.calibration.tables import Tables, sigmoid
+from edgecal.exporters.tail.context import GRAPH_FEATURES
+from edgecal.runtime.calibration.tables import CROSS_CLASS_FEATURES, Tables, sigmoid
 from edgecal.sdk.scoring.matching import Correctness, Matcher
 
 
