@@ -1,5 +1,6 @@
 """Box geometry in the graph. Boxes are (n, 4) as x1, y1, x2, y2."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgecal.exporters.graph.builder import Value
@@ -15,6 +16,18 @@ def areas(boxes: Value) -> Value:
     return width * height
 
 
+def corners(boxes: Value, axis: int) -> list[Value]:
+    """x1, y1, x2 and y2, from the `axis` that holds them."""
+    return boxes.split(1, 1, 1, 1, axis=axis)
+
+
+def shared_sides(first: Sequence[Value], second: Sequence[Value]) -> tuple[Value, Value]:
+    """The width and height that two sets of `corners` share, broadcast. A gap is negative."""
+    left, top, right, bottom = zip(first, second, strict=True)
+    op = first[0].graph.op
+    return op("Min", *right) - op("Max", *left), op("Min", *bottom) - op("Max", *top)
+
+
 @dataclass(frozen=True)
 class Overlaps:
     """Of each of some boxes with each of others, as (rows, columns)."""
@@ -25,10 +38,9 @@ class Overlaps:
     """(1, columns)."""
 
     @classmethod
-    def of(cls, rows: Value, columns: Value) -> "Overlaps":
-        left, top, right, bottom = rows.split(1, 1, 1, 1, axis=1)
-        their_left, their_top, their_right, their_bottom = columns.transpose(1, 0).split(1, 1, 1, 1, axis=0)
-        width = (right.op("Min", their_right) - left.op("Max", their_left)).op("Relu")
-        shared = width * (bottom.op("Min", their_bottom) - top.op("Max", their_top)).op("Relu")
+    def of(cls, rows: Value, columns: Value, signed: bool = False) -> "Overlaps":
+        """With `signed`, boxes that do not touch may come out negative, which saves a pass."""
+        width, height = shared_sides(corners(rows, axis=1), corners(columns.transpose(1, 0), axis=0))
+        shared = width.op("Relu") * (height if signed else height.op("Relu"))
         theirs = areas(columns).reshape(1, -1) + TINY_AREA
-        return cls(shared / ((right - left) * (bottom - top) + theirs - shared), shared, theirs)
+        return cls(shared / (areas(rows) + theirs - shared), shared, theirs)

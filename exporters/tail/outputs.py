@@ -1,20 +1,17 @@
 """From candidates to the graph's outputs: NMS, features, calibration, threshold and order."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from edgecal.exporters.graph.boxes import areas
+from edgecal.exporters.graph.boxes import Overlaps, areas
 from edgecal.exporters.graph.builder import Builder, Value
-from edgecal.exporters.tail.candidates import Candidates
-from edgecal.exporters.tail.context import FEATURES, Boxes, Pairs, graph_features, survivor_features
+from edgecal.exporters.tail.candidates import Candidates, Limits
+from edgecal.exporters.tail.context import FEATURES, Boxes, context_features
 from edgecal.exporters.tail.lowering import calibrated_logits
-from edgecal.exporters.tail.nms import leading_rows, nms_by_operator, nms_by_rounds
+from edgecal.exporters.tail.nms import Survival, leading_rows, nms_by_operator, nms_by_rounds, row_numbers
 from edgecal.runtime.calibration.table_inputs import THRESHOLDS, table_inputs
 from edgecal.runtime.calibration.tables import Tables
 from edgecal.runtime.formats import spec as tensors
-from edgecal.runtime.formats.identity import Identity
-from edgecal.runtime.formats.spec import EMPTY
+from edgecal.runtime.formats.spec import CROWD_LOGIT, EMPTY, DetectionColumn, Status, SurvivorColumn
 from edgecal.runtime.formats.targets import Profile
 
 # Sorts behind every calibrated logit.
@@ -22,46 +19,41 @@ _LAST = -1e30
 
 
 def add_tail(
-    graph: Builder, found: Candidates, identity: Identity, profile: Profile, nms_rounds: int, calibrate: bool
+    found: Candidates, limits: Limits, classes: int, profile: Profile, nms_rounds: int, calibrate: bool
 ) -> None:
-    budget, classes = identity.budget, len(identity.vocabulary)
-    tables = {
-        name: graph.input(name, x.shape) for name, x in table_inputs(Tables(), classes, FEATURES).items()
-    }
+    graph, budget = found.logits.graph, limits.budget
+    shapes = {name: x.shape for name, x in table_inputs(Tables(), classes, FEATURES).items()}
+    tables = {name: graph.input(name, shape) for name, shape in shapes.items()}
     thresholds, content = graph.input(THRESHOLDS, (classes,)), graph.input(tensors.CONTENT, (4,))
-
-    low, high = content.take([0, 1, 0, 1]), content.take([2, 3, 2, 3])
-    ranks = graph.constant(np.arange(float(budget.candidates)))
-    candidates = Boxes(found.xyxy.op("Max", low).op("Min", high), found.classes.cast(), found.logits, ranks)
-    if not profile.fixed_shapes:
-        rows = nms_by_operator(found, budget)
-        survivors = candidates.take(rows)
-        candidates = candidates.take(
-            graph.op("Range", 0, leading_rows(found.logits > EMPTY).op("Squeeze"), 1)
+    if profile.fixed_shapes:
+        survival = nms_by_rounds(found, budget, nms_rounds)
+        candidate_ranks, ranks = (
+            graph.constant(np.arange(float(n))) for n in (budget.candidates, budget.survivors)
         )
     else:
-        rows, real = nms_by_rounds(found, budget, nms_rounds)
-        picked = candidates.take(rows)
-        last = float(budget.candidates)
-        survivors = Boxes(
-            picked.xyxy, picked.classes, real.where(picked.logits, EMPTY), real.where(picked.ranks, last)
-        )
+        survival = nms_by_operator(found, limits)
+        candidate_ranks, ranks = row_numbers(found.logits), row_numbers(survival.logits)
 
-    size = areas(survivors.xyxy).op("Sqrt") / (high - low).max(0)
-    class_ids = found.classes.take(rows)
+    clipped = found.xyxy.op("Max", content.take([0, 1, 0, 1])).op("Min", content.take([2, 3, 2, 3]))
+    candidates = Boxes(clipped, found.classes.cast(), found.logits, candidate_ranks)
+    class_ids = found.classes.take(survival.rows)
+    survivors = Boxes(clipped.take(survival.rows), class_ids.cast(), survival.logits, ranks)
+    size = areas(survivors.xyxy).op("Sqrt") / graph.input(tensors.LONG_SIDE, (1,))
+    sums = graph.input(tensors.GIVEN_SUMS, (1, 2, budget.survivors)) if profile.fixed_shapes else None
     if calibrate:
         graph.prefix = tensors.CALIBRATION_NODES
-        pairs = Pairs.of(candidates, survivors)
-        among_survivors = replace(pairs.take(rows), ranks=survivors.ranks.unsqueeze(1))
-        features = survivor_features(among_survivors, survivors)
-        features += graph_features(pairs, survivors, found.anchor_best.take(rows), budget.nms_iou)
-        context = graph.concat(features).transpose(1, 0)
+        own = _suppressed_sums(candidates, survivors, survival, budget.nms_iou, profile)
+        sums = own if sums is None else sums + own
+        mass, weighted_iou = (row.reshape(-1) for row in sums.split(1, 1, axis=1))
+        context = context_features(
+            survivors, content, mass, weighted_iou, found.anchor_best.take(survival.rows)
+        )
         logits = calibrated_logits(tables, survivors.logits, class_ids, size, context)
         graph.prefix = tensors.TAIL_NODES
     else:
         logits, context = survivors.logits, size * np.zeros(len(FEATURES))
-    confidence = logits.sigmoid()
-    passing = confidence.op("GreaterOrEqual", thresholds.take(class_ids)) & (survivors.logits > EMPTY)
+    if profile.fixed_shapes and sums is not None:
+        graph.output(tensors.SUPPRESSED_SUMS, sums, (1, 2, budget.survivors))
 
     def table(*columns: Value) -> Value:
         return graph.concat([survivors.xyxy, *(column.unsqueeze(1) for column in columns)], axis=1)
@@ -73,12 +65,55 @@ def add_tail(
         missing = [budget.survivors] - rows.op("Shape").take([0])
         return rows.op("Pad", graph.concat([[0, 0], missing, [0]]), filler)
 
+    confidence = logits.sigmoid()
+    passing = confidence.op("GreaterOrEqual", thresholds.take(class_ids)) & (survivors.logits > EMPTY)
     detections = table(confidence, survivors.classes, survivors.logits.sigmoid())
-    keys = passing.where(logits, _LAST).unsqueeze(1)
-    order = in_full(keys, _LAST).reshape(-1).top(budget.survivors)[1]
+    order = in_full(passing.where(logits, _LAST).unsqueeze(1), _LAST).reshape(-1).top(budget.survivors)[1]
     ordered = in_full(passing.unsqueeze(1).where(detections, 0.0), 0.0).take(order)
     raw = in_full(graph.concat([table(survivors.classes, survivors.logits), size, context], axis=1), EMPTY)
-    graph.output(tensors.DETECTIONS, ordered.unsqueeze(0), (1, budget.survivors, 7))
+    raw_columns = SurvivorColumn.FIRST_CONTEXT + len(FEATURES)
+    graph.output(tensors.DETECTIONS, ordered.unsqueeze(0), (1, budget.survivors, DetectionColumn.COUNT))
     graph.output(tensors.COUNT, passing.cast().sum(0, keepdims=True).cast(np.int32), (1,), np.int32)
-    graph.output(tensors.SURVIVORS, raw.unsqueeze(0), (1, budget.survivors, 7 + len(FEATURES)))
-    graph.output(tensors.LOGITS, found.logits.unsqueeze(0), (1, budget.candidates))
+    graph.output(tensors.SURVIVORS, raw.unsqueeze(0), (1, budget.survivors, raw_columns))
+    graph.output(
+        tensors.LOGITS, found.logits.slice(0, budget.candidates).unsqueeze(0), (1, budget.candidates)
+    )
+    _add_flags(graph, found, survival, limits)
+
+
+def _suppressed_sums(
+    candidates: Boxes, survivors: Boxes, survival: Survival, nms_iou: float, profile: Profile
+) -> Value:
+    """(1, 2, survivors): over the candidates that each suppresses, their scores, and score times IoU."""
+    graph, evidence = candidates.logits.graph, survival.evidence
+    if not profile.fixed_shapes:
+        rows = graph.op("Range", 0, leading_rows(evidence).op("Squeeze"), 1)
+        candidates, evidence = candidates.take(rows), evidence.take(rows)
+    iou = Overlaps.of(survivors.xyxy, candidates.xyxy, signed=True).iou
+    same_class = survivors.classes.unsqueeze(1).op("Equal", candidates.classes)
+    behind = survival.rows.cast().unsqueeze(1) < candidates.ranks
+    suppressed = (iou > nms_iou) & (same_class & behind)
+    scores = evidence.where(candidates.logits.sigmoid(), 0.0)
+    # Where moves fewer bytes, but a CPU runs it slowly.
+    weights = suppressed.where(scores, 0.0) if profile.fixed_shapes else suppressed.cast() * scores
+    weighted_iou = (weights.unsqueeze(1) @ iou.unsqueeze(2)).reshape(-1)
+    return graph.concat([weights.sum(1), weighted_iou]).reshape(1, 2, -1)
+
+
+def _add_flags(graph: Builder, found: Candidates, survival: Survival, limits: Limits) -> None:
+    # No pair that was left out has a higher logit than the last candidate.
+    edge = found.logits.take([-1])
+    needs_survivors = (edge > limits.reach) & survival.full.op("Not")
+    needs_candidates = needs_survivors.op("Or", (edge > CROWD_LOGIT) & survival.extended)
+    too_many = survival.next_logit > limits.useful
+    flags = {
+        Status.NEEDS_CANDIDATES: needs_candidates,
+        Status.TOO_MANY_SURVIVORS: too_many,
+        Status.NOT_FINITE: found.finite.op("Not"),
+    }
+    status = (graph.concat([flag.cast() for flag in flags.values()]) * np.float32(list(flags))).sum(0, True)
+    truncated = needs_candidates.op("Or", too_many).op("Or", edge > limits.useful_alone)
+    if survival.settled is not None:
+        truncated = truncated.op("Or", survival.settled.op("Not"))
+    graph.output(tensors.STATUS, status.cast(np.int32), (1,), np.int32)
+    graph.output(tensors.TRUNCATED, truncated.cast(np.int32), (1,), np.int32)

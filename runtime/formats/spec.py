@@ -11,7 +11,7 @@ from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import Identity, is_padding
 from edgecal.runtime.formats.targets import PROFILES, Precision, Profile, Target
 
-VERSION = 1
+VERSION = 2
 METADATA_KEY = "edgecal"
 # How the names of the nodes after the body begin, and of those among them that calibrate.
 TAIL_NODES = "edgecal/tail"
@@ -142,7 +142,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         fixed |= {"target": self.target, "precision": self.precision, "input_size": self.identity.input_size}
         fixed["no_calibration"] = not self.calibrates
         fixed["max_prompts"] = self.prompts.max_prompts if self.prompts else None
-        fixed["template"] = getattr(self.identity, "template", None)
+        fixed["template"] = self.identity.template
         for name, value in options.items():
             if fixed.get(name) != value:
                 raise EdgecalError(

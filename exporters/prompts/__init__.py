@@ -1,0 +1,1 @@
+"""Exports whose prompts can change on the device."""
