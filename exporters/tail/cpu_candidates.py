@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgecal.exporters.graph.builder import Builder, Value
-from edgecal.exporters.rewrites.attention import row_maxima
+from edgecal.exporters.rewrites.maxima import best_logits, row_maxima
 from edgecal.exporters.sources.head import Layer, Level
 from edgecal.exporters.sources.layouts import Grid, from_distances
 from edgecal.exporters.tail.candidates import (
@@ -78,20 +78,26 @@ def sparse_candidates(
     """For a YOLO head."""
     counts, width = [height * width for height, width in grid.levels], in_whole_blocks(products[0].classes)
     firsts = np.cumsum([0, *counts[:-1]]).tolist()
-    products = [product.widened(width) for product in products]
     features = [pixel_rows(graph, level.classes) for level in levels]
     best = [
-        row_maxima(rows, product, count, width)
+        _anchor_best(rows, product, count, floor_logit(limits.budget))
         for rows, product, count in zip(features, products, counts, strict=True)
     ]
     all_best = graph.concat(best)
     search = _Search(limits, all_best)
     chosen = [_true_at(own > search.bar, count) for own, count in zip(best, counts, strict=True)]
-    tables = [product(x.take(at)) for x, at, product in zip(features, chosen, products, strict=True)]
+    tables = [product.widened(width)(x.take(at)) for x, at, product in zip(features, chosen, products, strict=True)]
     logits, row, classes = search.best_pairs(graph.concat(tables), width)
     anchors = graph.concat([at + first for at, first in zip(chosen, firsts, strict=True)]).take(row)
     boxes = _sparse_boxes(anchors, levels, grid)
     return Candidates(boxes, anchors, classes, logits, all_best.take(anchors), all_finite(all_best))
+
+
+def _anchor_best(rows: Value, product: ClassProduct, count: int, floor: float) -> Value:
+    """Exact wherever it is above the floor."""
+    if isinstance(product.weights, np.ndarray) and isinstance(product.bias, np.ndarray):
+        return best_logits(rows, product.weights, product.bias, count, floor)
+    return row_maxima(rows, product, count, product.classes)
 
 
 def _sparse_boxes(anchors: Value, levels: Sequence[Level], grid: Grid) -> Value:
