@@ -159,7 +159,7 @@ class Detector:
         """Detect in each frame of a folder, video, camera, URL or iterable, decoding the next meanwhile."""
         from edgecal.runtime.frames.streaming import stream
 
-        return stream(source, self.prepare, self, threshold, classes, one_label)
+        return stream(source, self.prepare_ahead, self, threshold, classes, one_label)
 
     def drift(self, source: str | None = None) -> Drift:
         """Whether a source's recent frames look like the calibration data; by default, the worst one's."""

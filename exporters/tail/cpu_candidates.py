@@ -86,7 +86,9 @@ def sparse_candidates(
     all_best = graph.concat(best)
     search = _Search(limits, all_best)
     chosen = [_true_at(own > search.bar, count) for own, count in zip(best, counts, strict=True)]
-    tables = [product.widened(width)(x.take(at)) for x, at, product in zip(features, chosen, products, strict=True)]
+    tables = [
+        product.widened(width)(x.take(at)) for x, at, product in zip(features, chosen, products, strict=True)
+    ]
     logits, row, classes = search.best_pairs(graph.concat(tables), width)
     anchors = graph.concat([at + first for at, first in zip(chosen, firsts, strict=True)]).take(row)
     boxes = _sparse_boxes(anchors, levels, grid)

@@ -142,7 +142,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         fixed |= {"target": self.target, "precision": self.precision, "input_size": self.identity.input_size}
         fixed["no_calibration"] = not self.calibrates
         fixed["max_prompts"] = self.prompts.max_prompts if self.prompts else None
-        fixed["template"] = self.identity.template
+        fixed["template"] = getattr(self.identity, "template", None)
         for name, value in options.items():
             if fixed.get(name) != value:
                 raise EdgecalError(

@@ -94,7 +94,7 @@ class Progress:
                 None
             ],
             tensors.GIVEN_SURVIVORS: np.array([count], np.int32),
-            tensors.GIVEN_SUMS: outputs[tensors.SUPPRESSED_SUMS].copy(),
+            tensors.GIVEN_SUMS: outputs[tensors.SUPPRESSED_SUMS] * (np.arange(budget.survivors) < count),
             tensors.NMS_START: np.ones((1, budget.candidates), np.float32),
         }
         return True
