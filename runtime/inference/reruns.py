@@ -26,6 +26,9 @@ class FrameOutputs(Mapping[str, np.ndarray]):
         # A GPU's output is downloaded only when it is read.
         return self._kept[name] if name in self._kept else self._outputs[name][self._rows]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._outputs
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._outputs)
 
@@ -33,19 +36,17 @@ class FrameOutputs(Mapping[str, np.ndarray]):
         return len(self._outputs)
 
 
-def status_of(spec: ModelSpec, outputs: Mapping[str, np.ndarray]) -> int:
-    return int(outputs[tensors.STATUS][0]) if spec.version > 1 else 0
+def status_of(outputs: Mapping[str, np.ndarray]) -> int:
+    return int(outputs[tensors.STATUS][0]) if tensors.STATUS in outputs else 0
 
 
-def is_settled(spec: ModelSpec, outputs: Mapping[str, np.ndarray]) -> bool:
-    return not spec.profile.fixed_shapes or bool(outputs[tensors.SETTLED][0])
+def is_settled(outputs: Mapping[str, np.ndarray]) -> bool:
+    return tensors.SETTLED not in outputs or bool(outputs[tensors.SETTLED][0])
 
 
-def is_finished(spec: ModelSpec, outputs: Mapping[str, np.ndarray]) -> bool:
-    status = status_of(spec, outputs)
-    return bool(status & Status.NOT_FINITE) or (
-        is_settled(spec, outputs) and not status & Status.NEEDS_CANDIDATES
-    )
+def is_finished(outputs: Mapping[str, np.ndarray]) -> bool:
+    status = status_of(outputs)
+    return bool(status & Status.NOT_FINITE) or (is_settled(outputs) and not status & Status.NEEDS_CANDIDATES)
 
 
 class Progress:
@@ -61,9 +62,9 @@ class Progress:
 
     def advance(self, outputs: Mapping[str, np.ndarray]) -> bool:
         """Make the inputs of another run, if one is needed and can help."""
-        if is_finished(self._spec, outputs):
+        if is_finished(outputs):
             return False
-        if not is_settled(self._spec, outputs):
+        if not is_settled(outputs):
             self.inputs[tensors.NMS_START] = outputs[tensors.NMS_STATE].copy()
             return True
         if self._spec.profile.fixed_shapes:
@@ -85,7 +86,7 @@ class Progress:
         if self._waiting is None:
             self._waiting = _best_pairs(outputs[tensors.PAIR_SCORES].ravel(), seen=pairs)
             self.kept[tensors.LOGITS] = outputs[tensors.LOGITS].copy()
-        if status_of(self._spec, outputs) & Status.TOO_MANY_SURVIVORS:
+        if status_of(outputs) & Status.TOO_MANY_SURVIVORS:
             self.kept[tensors.TRUNCATED] = np.ones(1, np.int32)
         given = np.concatenate([pairs[:count], self._waiting[:room]]).astype(np.int32)
         self._waiting = self._waiting[room:]

@@ -80,7 +80,7 @@ class Runner:
         self._place(placements)
         outputs = self._backend.run(image)
         shares = [FrameOutputs(outputs, place) for place in range(len(frames))]
-        if not self.spec.frozen and not all(is_finished(self.spec, share) for share in shares):
+        if not self.spec.frozen and not all(is_finished(share) for share in shares):
             shares = self._run_until_finished(image, placements, outputs)[: len(frames)]
         self.seconds = time.perf_counter() - start
         return [self._result(share) for share in shares]
@@ -128,12 +128,12 @@ class Runner:
 
     def _result(self, outputs: FrameOutputs) -> FrameResult:
         rows = outputs[tensors.DETECTIONS][0, : outputs[tensors.COUNT][0]].copy()
-        if self.spec.version > 1:
-            finite = not status_of(self.spec, outputs) & Status.NOT_FINITE
+        if tensors.STATUS in outputs:
+            finite = not status_of(outputs) & Status.NOT_FINITE
             truncated = bool(outputs[tensors.TRUNCATED][0])
         elif self.spec.frozen:
             finite = True
-            truncated = len(rows) == self.spec.identity.budget.survivors or not is_settled(self.spec, outputs)
+            truncated = len(rows) == self.spec.identity.budget.survivors or not is_settled(outputs)
         else:
             # A graph of version 1 neither goes on nor says that it should, but its last rows show it.
             logits = outputs[tensors.LOGITS][0]
