@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from edgecal.runtime.calibration.promises import Thresholds as Thresholds
-from edgecal.runtime.calibration.tables import Tables
+from edgecal.runtime.calibration.tables import CROSS_CLASS_FEATURES, Tables
 from edgecal.runtime.common import kinds
 from edgecal.runtime.common.files import PathLike, decode_versioned, read_text
 from edgecal.runtime.common.outputs import as_output
@@ -15,6 +15,10 @@ from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import Identity, is_padding, name_key
 
 VERSION = 1
+UNVERIFIED = (
+    "The calibrator is unverified: it came from a results file, which does not say what detector "
+    "made it, so only its class names were checked."
+)
 
 Basis = Literal["labels", "answers", "estimated"]
 """What a class's scores rest on: its boxed labels, yes-or-no answers about it, or only other classes."""
@@ -81,11 +85,14 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     tables: Tables
     results_tables: Tables | None = None
     """For `apply`, where `tables` use evidence that a results file does not hold."""
+    portable_tables: Tables | None = None
+    """For another list of prompts, where `tables` use evidence from other classes' boxes."""
 
     def __post_init__(self) -> None:
         count = len(self.class_names)
-        if any(not 0 <= index < count for index in self.tables.classes):
-            raise ValueError(f"the tables name a class outside the {count} listed")
+        for tables in filter(None, (self.tables, self.results_tables, self.portable_tables)):
+            if any(not 0 <= index < count for index in tables.classes):
+                raise ValueError(f"the tables name a class outside the {count} listed")
         for name, stored in self.thresholds.items():
             if len(stored.values) != count or not all(0 <= value <= 2 for value in stored.values):
                 raise ValueError(f"the thresholds {name!r} need one value from 0 to 2 for each class")
@@ -149,21 +156,34 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
                     f"The calibrator was fitted for another vocabulary: the model lacks {len(strangers)} "
                     f"of its classes, such as {strangers[0]!r}. Collect and fit again with this model."
                 )
-        return self.for_classes(identity.vocabulary)
+        return self.relisted(identity.vocabulary)
 
     def for_classes(self, names: tuple[str, ...], *, scores_unchanged: bool = False) -> "Calibrator":
-        """Reorder by name. A class that the fit never saw gets the shared surface, marked as estimated.
+        """For another list of prompts. A new one gets the shared surface, marked as estimated.
 
-        A detector's scores may move with its vocabulary, so adding or dropping a prompt ends every
-        promise. With `scores_unchanged`, a promise stays if all of the classes that earned it do.
+        Adding or dropping a prompt moves the features that look at other classes' boxes, and may move
+        the raw scores, so it ends every promise. With `scores_unchanged`, and tables without such
+        features, a promise stays if all of the classes that earned it do.
         """
+        moved = self.relisted(names)
+        if _keys(names) == _keys(self.class_names):
+            return moved
+        # The drift reference counts detections, so other prompts would raise an alarm at once.
+        moved = replace(moved, reference=None)
+        if moved.portable_tables is not None:
+            moved = replace(
+                moved, tables=moved.portable_tables, portable_tables=None, results_tables=None, answers=None
+            )
+        if scores_unchanged and self.tables.context.keys().isdisjoint(CROSS_CLASS_FEATURES):
+            return moved
+        return moved.without_promises("the prompts have changed")
+
+    def relisted(self, names: tuple[str, ...]) -> "Calibrator":
+        """For the same detector and prompts under another list of classes, such as a results file's."""
         if names == self.class_names:
             return self
         known = {name_key(name): index for index, name in enumerate(self.class_names)}
         sources = [known.get(name_key(name), -1) for name in names]
-        same_classes = _keys(names) == _keys(self.class_names)
-        # A results file lists the data set's classes, not the prompts: a longer list is no change of model.
-        scores_unchanged = scores_unchanged or self.identity is None
 
         def reordered(tables: Tables) -> Tables:
             classes = {new: tables.classes[old] for new, old in enumerate(sources) if old in tables.classes}
@@ -172,9 +192,9 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         def carried_over(stored: Thresholds) -> Thresholds:
             middle = sorted(stored.values)[len(stored.values) // 2]
             stored = replace(stored, values=tuple(stored.values[i] if i >= 0 else middle for i in sources))
-            if same_classes:
+            if _keys(names) == _keys(self.class_names):
                 return stored
-            return stored.for_kept_classes(names if scores_unchanged else (), "the classes have changed")
+            return stored.for_kept_classes(names, "the classes have changed")
 
         answers = self.answers
         return replace(
@@ -184,6 +204,7 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             basis=tuple(self.basis[old] if old >= 0 else "estimated" for old in sources),
             tables=reordered(self.tables),
             results_tables=self.results_tables and reordered(self.results_tables),
+            portable_tables=self.portable_tables and reordered(self.portable_tables),
             thresholds={key: carried_over(stored) for key, stored in self.thresholds.items()},
         )
 

@@ -1,8 +1,10 @@
 """Fitting test-time augmentation, as in section 4.5 of the box-size paper."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,28 +14,52 @@ from edgecal.exporters.options import GraphKeywords, GraphOptions
 from edgecal.exporters.pipeline import ModelFiles, build_graph, temporary_export, write_model
 from edgecal.exporters.tail.context import survivor_features_model
 from edgecal.runtime.adaptation.regressor import tables_digest
+from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.calibration.tables import logit
-from edgecal.runtime.common import kinds
+from edgecal.runtime.common import defaults, kinds
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.common.keywords import check_keywords, pick_options
-from edgecal.runtime.common.outputs import Outputs
-from edgecal.runtime.common.reports import Report, Table
+from edgecal.runtime.common.outputs import Output, Outputs
+from edgecal.runtime.common.reports import Block, Table
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import Budget
 from edgecal.runtime.formats.run import Run
 from edgecal.runtime.inference.ensemble import EnsembleInfo, merged_rows
 from edgecal.sdk.commands.collection import collect
-from edgecal.sdk.commands.fitting import FitKeywords, FitOptions, fit_run
+from edgecal.sdk.commands.fitting import FitKeywords, FitOptions, fit_boxes
 from edgecal.sdk.datasets import load_dataset
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
+from edgecal.sdk.labelcheck import check_labels
+from edgecal.sdk.labelcheck.options import CheckKeywords, CheckOptions
+from edgecal.sdk.methods import RAW
+from edgecal.sdk.reports.evaluation import Evaluation
+from edgecal.sdk.reports.rendering import render_findings
 from edgecal.sdk.runs.results import with_features
+from edgecal.sdk.scoring.comparison import CALIBRATED
 from edgecal.sdk.scoring.validation import calibrated_scores
 
-DEFAULT_SCALES = (0.75, 1.0, 1.25)
+# The coarsest stride of a detector's head, of which an input's sides must be multiples.
+_STRIDE = 32
 
 
-class TtaKeywords(LabelKeywords, FitKeywords, GraphKeywords):
+class TtaKeywords(LabelKeywords, CheckKeywords, FitKeywords, GraphKeywords):
     pass
+
+
+@dataclass(frozen=True)
+class TtaFit:
+    """An ensemble's figures on held-out images."""
+
+    output: str
+    scales: dict[str, Evaluation]
+    """Of each scale alone, by its model's file name."""
+    report: Evaluation
+    """Of the merged scales, before and after their last calibrator."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.report.data | {"output": self.output, "models": list(self.scales)}
 
 
 def fit_tta(
@@ -41,57 +67,110 @@ def fit_tta(
     dataset: PathLike,
     output: PathLike,
     *,
-    scales: Sequence[float] = DEFAULT_SCALES,
+    scales: Sequence[float] = defaults.TTA_SCALES,
     overwrite: bool = False,
     **options: Unpack[TtaKeywords],
-) -> Report:
-    """Write the ensemble file `output`, and beside it a calibrated model and a run for each scale."""
+) -> TtaFit:
+    """Calibrate one model for each scale, and then their merged detections.
+
+    Args:
+        model: The source model, whose input size the scales multiply.
+        dataset: Labelled images.
+        output: The ensemble, a .json file. Each scale's model and run are written beside it.
+        scales: Two or more.
+        overwrite: Whether to replace files that are not earlier outputs of the same kind.
+        **options: The fields of `FitOptions`, `LabelOptions`, `CheckOptions` and `GraphOptions`.
+
+    Returns:
+        The figures of each scale and of the merge.
+
+    Raises:
+        EdgecalError: The model cannot be resized, the labels are too few or do not match, or a file
+            cannot be written. Earlier files then stay as they were.
+    """
     check_keywords("fit_tta", options, TtaKeywords)
     fit_options, output = pick_options(FitOptions, options), Path(output)
-    if output.suffix != ".json" or fit_options.goals:
-        raise EdgecalError(f"An ensemble's name must end in .json, and it takes no guarantee; got {output}.")
+    if output.suffix != ".json":
+        raise EdgecalError(f"An ensemble's name must end in .json; got {output}.")
+    if fit_options.goals or fit_options.prior is not None:
+        raise EdgecalError("An ensemble takes neither a wanted precision or recall, nor a prior.")
     outputs = Outputs([model, dataset], overwrite)
     ensemble_file, label_options = outputs.claim(output, kinds.ENSEMBLE), pick_options(LabelOptions, options)
     data, graph_options = load_dataset(dataset, label_options), pick_options(GraphOptions, options)
-    own_size = build_graph(model, replace(graph_options, precision=None)).spec.identity.input_size
-    sizes = sorted(
-        {(round(own_size[0] * scale / 32) * 32, round(own_size[1] * scale / 32) * 32) for scale in scales}
-    )
+    outputs.protect(data.files)
+    if data.labels.answers is not None:
+        raise EdgecalError(f"An ensemble needs labelled boxes, and {dataset} holds yes-or-no answers.")
+    spec = build_graph(model, replace(graph_options, precision=None)).spec
+    sizes = _input_sizes(spec.identity.input_size, scales)
+    paths = [output.with_suffix(f".{height}x{width}.onnx") for height, width in sizes]
+    model_files = [ModelFiles.claim(outputs, path).with_reference(outputs, spec) for path in paths]
+    run_files = [outputs.claim(path.with_suffix(".run.npz"), kinds.RUN) for path in paths]
+
+    runs, scores, reports, digests = [], [], {}, {}
+    with ExitStack() as unfinished:
+        # An ensemble works only with its own models, so no file takes its place until all are whole.
+        def staged(file: Output) -> Output:
+            return Output(unfinished.enter_context(file.scratch()))
+
+        ensemble_file = staged(ensemble_file)
+        for size, path, files, run_file in zip(sizes, paths, model_files, run_files, strict=True):
+            exported = build_graph(model, replace(graph_options, input_size=size), data.image_paths)
+            with temporary_export(exported) as plain:
+                run = collect(plain, data, **vars(label_options))
+            run.save(staged(run_file))
+            run = check_labels(
+                run, pick_options(CheckOptions, options), dataset=data, outputs=outputs, beside=output
+            )
+            calibrator, reports[path.name] = fit_boxes(run, fit_options)
+            files = replace(
+                files, model=staged(files.model), reference=files.reference and staged(files.reference)
+            )
+            write_model(exported, files, calibrator=calibrator, images=data.image_paths)
+            runs.append(run)
+            scores.append(_honest_scores(run, calibrator, reports[path.name]))
+            digests[path.name] = tables_digest(calibrator.tables)
+        last, report = fit_boxes(merge_scales(runs, scores, graph_options.budget()), fit_options)
+        context = survivor_features_model().SerializeToString()
+        ensemble_file.write(
+            msgspec.json.encode(EnsembleInfo(models=digests, calibrator=last, context=context))
+        )
+    return TtaFit(str(output), reports, report)
+
+
+def render_tta(result: TtaFit, details: bool = False) -> list[Block]:
+    rows = [
+        [name, *(own.figures[stage][m].text(m) for stage in (RAW, CALIBRATED) for m in ("ap50", "map"))]
+        for name, own in result.scales.items()
+    ]
+    return [
+        "The merged scales, before and after their last calibrator:",
+        *render_findings(result.report, details),
+        Table("Each scale alone, held out", ["Model", "Raw AP50", "Raw mAP", "AP50", "mAP"], rows),
+        f"Wrote {result.output}; 'edgecal detect' takes it as the model.",
+    ]
+
+
+def _input_sizes(own: tuple[int, int], scales: Sequence[float]) -> list[tuple[int, int]]:
+    if not all(0.1 <= scale <= 4 for scale in scales):
+        raise EdgecalError(f"Expected scales from 0.1 to 4; got {list(scales)}.")
+
+    def side(length: float) -> int:
+        return max(round(length / _STRIDE), 1) * _STRIDE
+
+    sizes = sorted({(side(own[0] * scale), side(own[1] * scale)) for scale in scales})
     if len(sizes) < 2:
         raise EdgecalError(
             f"Expected at least two scales that give different input sizes; got {list(scales)}."
         )
-    members, runs, scores, rows = {}, [], [], []
-    for size, own_options in [(size, replace(graph_options, input_size=size)) for size in sizes]:
-        path = output.with_suffix(f".{size[0]}x{size[1]}.onnx")
-        exported = build_graph(model, own_options, data.image_paths)
-        with temporary_export(exported) as plain:
-            runs.append(collect(plain, data, path.with_suffix(".run.npz"), **vars(label_options)))
-        fitted = fit_run(runs[-1], fit_options)
-        members[path] = (exported, fitted.calibrator)
-        # The merge must be calibrated on scores as honest as those of new images.
-        held_out = fitted.held_out.scores["calibrated"]
-        whole = len(held_out) == len(runs[-1].survivors)
-        scores.append(held_out if whole else calibrated_scores(fitted.calibrator.tables, runs[-1].survivors))
-        rows.append(
-            [
-                path.name,
-                *(fitted.held_out.text(stage, m) for stage in ("raw", "calibrated") for m in ("ap50", "map")),
-            ]
-        )
+    return sizes
 
-    last = fit_run(merge_scales(runs, scores, graph_options.budget()), fit_options)
-    for path, (exported, calibrator) in members.items():
-        write_model(exported, ModelFiles.claim(outputs, path), calibrator=calibrator)
-    models = {path.name: tables_digest(calibrator.tables) for path, (_, calibrator) in members.items()}
-    info = EnsembleInfo(
-        models=models, calibrator=last.calibrator, context=survivor_features_model().SerializeToString()
-    )
-    ensemble_file.write(msgspec.json.encode(info))
-    alone = Table("Each scale alone, held out", ["Model", "Raw AP50", "Raw mAP", "AP50", "mAP"], rows)
-    merged = "The merged scales, before and after their last calibrator:"
-    blocks = [alone, merged, *last.report.blocks, f"Wrote {output}; 'edgecal detect' takes it as the model."]
-    return Report(last.report.data | {"output": str(output), "models": list(models)}, blocks)
+
+def _honest_scores(run: Run, calibrator: Calibrator, report: Evaluation) -> np.ndarray:
+    """The merge must be calibrated on scores like those of new images. A very large run's own are."""
+    held_out = report.comparison.scores[CALIBRATED]
+    if len(held_out) == len(run.survivors):
+        return held_out
+    return calibrated_scores(calibrator.tables, run.survivors)
 
 
 def merge_scales(runs: Sequence[Run], scores: Sequence[np.ndarray], budget: Budget) -> Run:
@@ -107,10 +186,5 @@ def merge_scales(runs: Sequence[Run], scores: Sequence[np.ndarray], budget: Budg
         [rows[merged_rows(xyxy[rows], class_id[rows], score[rows], budget)] for rows in frames]
     )
     found = with_features(image[kept], class_id[kept], xyxy[kept], logit(score[kept]), first.image_sizes)
-    return Run(
-        msgspec.structs.replace(first.info, identity=None),
-        first.image_names,
-        first.image_sizes,
-        found,
-        first.labels,
-    )
+    info = msgspec.structs.replace(first.info, identity=None)
+    return Run(info, first.image_names, first.image_sizes, found, first.labels, thumbnails=first.thumbnails)

@@ -1,35 +1,45 @@
 """From a labelled run, or a results file, to a calibrator that held-out images have checked."""
 
-from dataclasses import dataclass
-from typing import TypedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 from typing_extensions import Unpack
 
-from edgecal.runtime.adaptation.drift import drift_reference
-from edgecal.runtime.adaptation.statistics import run_statistics
-from edgecal.runtime.calibration.calibrator import Calibrator, Thresholds
+from edgecal.runtime.calibration.calibrator import Calibrator
+from edgecal.runtime.calibration.promises import Figure
 from edgecal.runtime.calibration.tables import Tables
-from edgecal.runtime.common import kinds
+from edgecal.runtime.common import defaults, kinds
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.common.keywords import check_keywords, pick_options
 from edgecal.runtime.common.outputs import Outputs
-from edgecal.runtime.common.reports import Report
+from edgecal.runtime.common.reports import Block
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.run import Run
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
-from edgecal.sdk.methods import DEFAULT_METHOD, METHODS, RAW, fitter
-from edgecal.sdk.methods.samples import Fitted, image_folds
-from edgecal.sdk.runs.joining import Runs, load_runs, merge_runs, paths_among, select_images
+from edgecal.sdk.labelcheck import check_labels
+from edgecal.sdk.labelcheck.options import CheckKeywords, CheckOptions
+from edgecal.sdk.methods import METHODS, RAW, fitter
+from edgecal.sdk.methods.samples import Fitted, Samples
+from edgecal.sdk.reports.drift import reference_for
+from edgecal.sdk.reports.evaluation import Evaluation, stored_thresholds
+from edgecal.sdk.reports.rendering import render_findings
+from edgecal.sdk.runs.joining import Runs, load_runs, merge_runs, paths_among
 from edgecal.sdk.runs.results import read_results
-from edgecal.sdk.scoring.comparison import Comparison
+from edgecal.sdk.scoring.binding import fitted_on
+from edgecal.sdk.scoring.comparison import CALIBRATED
+from edgecal.sdk.scoring.guarantees import Goal, goals_by_class, parse_goal, promised_thresholds
 from edgecal.sdk.scoring.matching import Correctness, Matcher
-from edgecal.sdk.scoring.thresholds import Sweep, best_thresholds, guaranteed_threshold
-from edgecal.sdk.scoring.validation import CrossValidation, calibrated_scores
+from edgecal.sdk.scoring.thresholds import best_thresholds
+from edgecal.sdk.scoring.validation import CrossValidation
+
+if TYPE_CHECKING:
+    from edgecal.sdk.reviewing.report import AnswersReport
 
 TRAINING_NOTE = (
     "Fitted on the detector's own training images: this improves the ranking, but overstates probabilities. "
-    "The figures above come from such images too, and are just as optimistic."
+    "The figures here come from such images too, and are just as optimistic."
 )
 
 
@@ -38,61 +48,73 @@ class FitKeywords(TypedDict, total=False):
 
     method: str
     correct: str | float
+    want_precision: Goal | str | None
+    want_recall: Goal | str | None
+    guarantee: float
+    prior: PathLike | Calibrator | None
+    training_images: bool
     criterion: str | None
     floor_after_scaling: bool
-    training_images: bool
-    want_precision: float | None
-    want_recall: float | None
-    guarantee: float
 
 
-class FitCallKeywords(FitKeywords, LabelKeywords):
+class FitCallKeywords(FitKeywords, LabelKeywords, CheckKeywords):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions:
-    method: str = DEFAULT_METHOD
-    correct: str | float = "0.5"
+    method: str = defaults.METHOD
+    correct: str | float = defaults.CORRECT
     """An IoU threshold, "0.5:0.95" or "iou"."""
+    want_precision: Goal | str | None = None
+    """For all classes pooled, or by class: as a mapping, or as text such as "person=0.8,car=0.6"."""
+    want_recall: Goal | str | None = None
+    guarantee: float = defaults.GUARANTEE
+    """The confidence with which each wanted precision or recall must hold."""
+    prior: PathLike | Calibrator | None = None
+    """For a fit to answers, the calibrator to start from."""
+    training_images: bool = False
     criterion: str | None = None
     """How `box-size` picks its bins."""
     floor_after_scaling: bool = False
-    training_images: bool = False
-    want_precision: float | None = None
-    want_recall: float | None = None
-    guarantee: float = 0.9
-    """The confidence with which a wanted precision or recall must hold."""
 
     def __post_init__(self) -> None:
         Correctness.parse(self.correct)
-        fitter(self.method, criterion=self.criterion, floor_after_scaling=self.floor_after_scaling)
-        if not all(0 < share < 1 for share in (*self.goals.values(), self.guarantee)):
-            raise EdgecalError("A wanted precision or recall, and its guarantee, must lie between 0 and 1.")
+        self.fitter()
+        if not 0.5 <= self.guarantee < 1:
+            raise EdgecalError(f"--guarantee is a confidence from 0.5 to under 1; got {self.guarantee}.")
         if self.goals and self.training_images:
             raise EdgecalError("The detector's own training images cannot guarantee a precision or recall.")
 
     @property
-    def goals(self) -> dict[str, float]:
-        wanted = {"precision": self.want_precision, "recall": self.want_recall}
-        return {figure: goal for figure, goal in wanted.items() if goal is not None}
+    def goals(self) -> dict[Figure, Goal]:
+        wanted: dict[Figure, Goal | str | None] = {
+            "precision": self.want_precision,
+            "recall": self.want_recall,
+        }
+        return {figure: parse_goal(figure, goal) for figure, goal in wanted.items() if goal is not None}
+
+    def fitter(self) -> Callable[[Samples], Fitted]:
+        return fitter(self.method, criterion=self.criterion, floor_after_scaling=self.floor_after_scaling)
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A calibrator, and how it did on images or answers that it had not seen."""
+
     calibrator: Calibrator
-    held_out: Comparison
-    report: Report
+    report: "Evaluation | AnswersReport"
+    output: str | None = None
+    """Where the calibrator was saved, if it was."""
 
+    @property
+    def data(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.report.data
 
-def labelled_run(
-    runs: Runs, detections: PathLike | None, labels: PathLike | None, options: LabelOptions
-) -> Run:
-    if detections is None and labels is None:
-        return merge_runs(load_runs(runs))
-    if detections is None or labels is None or runs:
-        raise EdgecalError("Give either runs, or --detections together with --labels.")
-    return read_results(detections, labels, options).run
+    @property
+    def held_out(self) -> Any:
+        return self.report
 
 
 def fit(
@@ -104,25 +126,121 @@ def fit(
     overwrite: bool = False,
     **options: Unpack[FitCallKeywords],
 ) -> Fit:
-    """Fit on runs, or on a COCO results file with its labels. `options` are `FitOptions`."""
+    """Fit a calibrator, and check it by cross-validation over scenes.
+
+    Args:
+        runs: One or more runs from `collect`, with boxed labels, answers or both.
+        output: Where to save the calibrator, if anywhere.
+        detections: A COCO results file, in place of runs.
+        labels: The labels of `detections`.
+        overwrite: Whether `output` may replace a file that is not an earlier calibrator.
+        **options: The fields of `FitOptions`, `LabelOptions` and `CheckOptions`.
+
+    Returns:
+        The calibrator, and a report of its figures on held-out images.
+
+    Raises:
+        EdgecalError: The labels are too few or do not match the detections, they cannot support a
+            wanted precision or recall, or a file cannot be read or written.
+    """
     check_keywords("fit", options, FitCallKeywords)
     chosen = pick_options(FitOptions, options)
-    if output is not None:
-        output = Outputs([detections, labels, *paths_among(runs)], overwrite).claim(output, kinds.CALIBRATOR)
-    fitted = fit_run(labelled_run(runs, detections, labels, pick_options(LabelOptions, options)), chosen)
-    if output is not None:
-        fitted.calibrator.save(output)
-    return fitted
+    outputs = Outputs([detections, labels, chosen.prior, *paths_among(runs)], overwrite)
+    file = None if output is None else outputs.claim(output, kinds.CALIBRATOR)
+    fitted = fit_run(checked_run(runs, detections, labels, options, outputs, output), chosen)
+    if file is None:
+        return fitted
+    fitted.calibrator.save(file)
+    return replace(fitted, output=str(file))
+
+
+def render_fit(result: Fit, details: bool = False) -> list[Block]:
+    blocks = render_findings(result.report, details)
+    return [*blocks, f"Wrote {result.output}."] if result.output else blocks
+
+
+def checked_run(
+    runs: Runs,
+    detections: PathLike | None,
+    labels: PathLike | None,
+    options: Mapping[str, object],
+    outputs: Outputs,
+    beside: PathLike | None,
+) -> Run:
+    """The runs as one, or the results file as a run, once any labels have passed their check."""
+    label_options, dataset = pick_options(LabelOptions, options), None
+    if detections is None and labels is None:
+        label_options.refuse("a run")
+        run = merge_runs(load_runs(runs))
+    elif detections is None or labels is None or runs:
+        raise EdgecalError("Give either runs, or --detections together with --labels.")
+    else:
+        results = read_results(detections, labels, label_options)
+        run, dataset = results.run, results.dataset
+        outputs.protect(dataset.files)
+    return check_labels(
+        run, pick_options(CheckOptions, options), dataset=dataset, outputs=outputs, beside=beside
+    )
 
 
 def fit_run(run: Run, options: FitOptions) -> Fit:
-    correctness = Correctness.parse(options.correct)
-    # A guarantee holds only on images that had no part in the tables.
-    aside = image_folds(np.arange(len(run.image_names)), 2, seed=2) == 0
-    matcher = Matcher(select_images(run, ~aside) if options.goals else run)
-    folds, notes = CrossValidation(matcher, correctness), run_notes(run, matcher)
-    method = options.method
-    fit_tables = fitter(method, criterion=options.criterion, floor_after_scaling=options.floor_after_scaling)
+    if run.answers is not None:
+        from edgecal.sdk.reviewing.fitting import fit_answers
+
+        plain = replace(options, prior=None, want_precision=None, want_recall=None)
+        return Fit(*fit_answers(run, options, fit_boxes=lambda boxed: fit_boxes(boxed, plain)[0]))
+    if options.prior is not None:
+        raise EdgecalError(f"--prior is where a fit to answers starts, but {run.info.source} has no answers.")
+    return Fit(*fit_boxes(run, options))
+
+
+def fit_boxes(run: Run, options: FitOptions) -> tuple[Calibrator, Evaluation]:
+    """The tables come from all of the images; the thresholds and the figures from held-out scores."""
+    correctness, matcher = Correctness.parse(options.correct), Matcher(run)
+    for goal in options.goals.values():
+        goals_by_class(goal, matcher)  # A misspelt class is refused before the work, not after it.
+    folds, notes = CrossValidation(matcher, correctness), run_notes(run)
+    method, fit_tables, scores = _chosen_method(folds, options, notes)
+    thresholds = best_thresholds(folds.matcher, scores, correctness.iou)
+    for figure, goal in options.goals.items():
+        thresholds[figure] = promised_thresholds(
+            folds.matcher, scores, correctness.iou, figure, goal, options.guarantee, thresholds["f1"]
+        )
+    fitted, cautions = fit_tables(folds.samples), (TRAINING_NOTE,) if options.training_images else ()
+    notes += fitted.notes
+    origin = {"source": run.info.source, "images": matcher.images, "scenes": matcher.scene_count}
+    calibrator = Calibrator(
+        method=method,
+        class_names=run.info.class_names,
+        identity=run.info.identity,
+        correct=correctness.name,
+        fit=origin | {"notes": [*cautions, *notes]} | fitted.details,
+        fitted_on=fitted_on(run),
+        basis=tuple("labels" if objects else "estimated" for objects in matcher.objects),
+        thresholds=thresholds,
+        reference=reference_for(run, matcher.scenes),
+        tables=fitted.tables,
+        results_tables=fitted.results_tables,
+        portable_tables=fitted.portable_tables,
+    )
+    held_out = folds.comparison({CALIBRATED: scores})
+    report = Evaluation.of(held_out, calibrator, stored_thresholds(calibrator))
+    notes += _promise_notes(report, options.goals)
+    return calibrator, replace(report, cross_validated=True, cautions=cautions, notes=tuple(notes))
+
+
+def run_notes(run: Run) -> list[str]:
+    notes = list(run.info.messages)
+    if run.info.shard[1] > 1:
+        notes.append(f"This is only shard {run.info.shard[0]} of {run.info.shard[1]}.")
+    return notes
+
+
+def _chosen_method(
+    folds: CrossValidation, options: FitOptions, notes: list[str]
+) -> tuple[str, Callable[[Samples], Fitted], np.ndarray]:
+    """The method asked for or a simpler one that beats it, with its held-out scores."""
+    method, fit_tables = options.method, options.fitter()
     scores = folds.scores(fit_tables)
     # The paper's protocol is judged on other detections than these, so it is reproduced as it is.
     for simpler in () if options.floor_after_scaling else METHODS[method].simpler:
@@ -130,55 +248,19 @@ def fit_run(run: Run, options: FitOptions) -> Fit:
         if folds.is_worse(scores, theirs := folds.scores(fit_simpler)):
             notes.append(f"On held-out images '{method}' was worse than '{simpler}', so it gave way to that.")
             method, fit_tables, scores = simpler, fit_simpler, theirs
-    fitted = fit_tables(folds.samples)
-
-    thresholds = best_thresholds(folds.matcher, scores, correctness.iou)
-    if options.goals:
-        thresholds |= _guaranteed(select_images(run, aside), fitted.tables, correctness, options)
-        notes.append(
-            "Half of the images were set aside for the guarantee, and the tables fitted on the rest."
-        )
-        notes += [f"Threshold '{figure}' is {thresholds[figure].description}." for figure in options.goals]
-    notes += [TRAINING_NOTE] * options.training_images
-    calibrator = Calibrator(
-        method=method,
-        class_names=run.info.class_names,
-        identity=run.info.identity,
-        correct=correctness.name,
-        fit={"source": run.info.source, "dataset": run.info.dataset, "images": matcher.images, "notes": notes}
-        | fitted.details,
-        thresholds=thresholds,
-        reference=None if run.logits is None else drift_reference(*run_statistics(run)),
-        tables=fitted.tables,
-        results_tables=fitted.results_tables,
-    )
-    held_out = Comparison(
-        folds.matcher,
-        correctness,
-        {RAW: folds.raw, "calibrated": scores},
-        f"Held out, by {folds.description}",
-    )
-    summary = f"Method: {method}, temperature {fitted.tables.temperature:g}"
-    summary += f", with {', '.join(fitted.tables.context)}." if fitted.tables.context else "."
-    return Fit(
-        calibrator,
-        held_out,
-        held_out.report([summary, *notes], method=method, temperature=fitted.tables.temperature),
-    )
+    return method, fit_tables, scores
 
 
-def run_notes(run: Run, matcher: Matcher) -> list[str]:
-    notes = list(run.info.notes.get("messages", []))
-    if run.info.shard[1] > 1:
-        notes.append(f"This is only shard {run.info.shard[0]} of {run.info.shard[1]}.")
-    return notes
-
-
-def _guaranteed(
-    run: Run, tables: Tables, correctness: Correctness, options: FitOptions
-) -> dict[str, Thresholds]:
-    sweep = Sweep.of(Matcher(run), calibrated_scores(tables, run.survivors), correctness.iou)
-    return {
-        figure: guaranteed_threshold(sweep, figure, goal, options.guarantee, len(run.info.class_names))
-        for figure, goal in options.goals.items()
-    }
+def _promise_notes(report: Evaluation, goals: Mapping[Figure, Goal]) -> Iterator[str]:
+    points = {point.name: point for point in report.operating_points}
+    for figure, goal in goals.items():
+        point = points[figure]
+        yield f"--threshold {figure} promises {point.description}."
+        if isinstance(goal, Mapping):
+            continue
+        shares = [share for own in point.classes.values() if (share := getattr(own, figure)) is not None]
+        if short := sum(share < goal for share in shares):
+            yield (
+                f"Taken alone, {short} of {len(shares)} classes were under {goal:g} here, so that promise "
+                f"does not hold under a class filter. For one that does, use --want-{figure} CLASS={goal:g}."
+            )

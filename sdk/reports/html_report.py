@@ -1,77 +1,134 @@
-"""The HTML report of `calibrate` and `evaluate`."""
+"""The HTML report of `calibrate` and `evaluate`: the verdict first, the specialist's parts folded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from edgecal.runtime.calibration.tables import Tables
 from edgecal.runtime.common.files import PathLike
-from edgecal.runtime.common.reports import Table
 from edgecal.sdk.methods import RAW
-from edgecal.sdk.reports import plots
-from edgecal.sdk.reports.page import Block, write_page
+from edgecal.sdk.reports import plots, text
+from edgecal.sdk.reports.evaluation import Evaluation
+from edgecal.sdk.reports.page import Block, Callout, Glossary, Plots, Section, write_page
+from edgecal.sdk.reports.verdict import verdict
 from edgecal.sdk.scoring.comparison import Comparison
 from edgecal.sdk.scoring.metrics import WORKING_SCORE
-from edgecal.sdk.scoring.thresholds import LEAST_HITS
+from edgecal.sdk.scoring.thresholds import LEAST_OBJECTS
 
-_READING = (
-    "Working ECE is the mean gap between confidence and share correct, among detections above 0.3: the ones "
-    "that a user acts on. Size ECE splits those by box size too; "
-    "its noise floor is what perfect scores would get."
-)
+_MAIN_TERMS = {
+    "Right, or correct": (
+        "A box is right if it matches a labelled object of its class that no higher-scored box has taken. "
+        "IoU measures the match: the area that two boxes share, over the area that they cover together."
+    ),
+    "Working ECE": (
+        f"The mean gap between confidence and share right, among the boxes above {WORKING_SCORE}: "
+        "those that you would act on. Lower is better. Chance alone keeps it above zero."
+    ),
+    "Brier score": (
+        "The mean squared gap between each box's confidence and its outcome. Lower is better. "
+        "Compare it only between scorings of the same boxes."
+    ),
+    "AP50 and mAP": (
+        "How well right boxes are ranked above wrong ones: at IoU 0.5, and averaged over IoU 0.5 to 0.95. "
+        "Higher is better."
+    ),
+    "± and scenes": (
+        "The true figure lies within this range with 95% confidence. "
+        "Near-duplicate frames form one scene, and the range comes from resampling whole scenes."
+    ),
+}
+_CLASS_TERMS = {
+    "Threshold, precision and recall": (
+        "Boxes scored under the threshold are dropped. Precision is the share of the rest that are right. "
+        "Recall is the share of the labelled objects that they find. F1 weighs the two equally."
+    ),
+    "thin": f"Under {LEAST_OBJECTS} objects, so the class's figures are mostly chance.",
+    "estimated": "The calibrator had no labels for the class, and gives it the curve that all classes share.",
+    "from answers": "The class's scores rest on yes-or-no answers, not on labelled boxes.",
+    "worse": "The class's Brier score is worse than with the raw scores, by more than chance explains.",
+}
+_SPECIALIST_TERMS = {
+    "Size ECE": "Working ECE with small (under 32 pixels), medium and large (over 96) boxes kept apart.",
+    "Noise floor": "What perfect scores would show on this many boxes, by chance.",
+    "ECE, cross-entropy": "Of all detections, where the many scores near zero swamp the rest.",
+    "D-ECE": "Working ECE, always at IoU 0.5.",
+    "LaECE0, LaACE0": (
+        "The gap between confidence and IoU, in bins and box by box, averaged over the classes. "
+        "Each class is cut at its best LRP threshold. Only a fit with --correct iou aims at these."
+    ),
+    "Optimal LRP": "Loose, false and missed boxes in one error, at each class's best threshold.",
+}
 
 
-def write_html(path: PathLike, comparison: Comparison, tables: Tables | None, notes: Sequence[str]) -> None:
-    run = comparison.matcher.run
-    blocks: list[Block] = [comparison.table(), _READING, *notes]
-    if len(comparison.scores) > 2:
-        blocks.append(f"Below, 'after' is the method '{list(comparison.scores)[1]}'.")
-    blocks += [
-        ("Reliability by box size: true confidences lie on the diagonal", plots.reliability(comparison)),
-        ("Temperature and thresholds", plots.temperature_and_thresholds(comparison)),
-    ]
-    if tables is not None:
-        common = np.argsort(-comparison.matcher.objects)[:2].tolist()
-        classes = {"shared by all classes": -1} | {run.info.class_names[index]: index for index in common}
-        confident = comparison.scores[RAW] >= min(WORKING_SCORE, comparison.scores[RAW].max())
-        usual = {name: float(np.median(run.survivors.context[name][confident])) for name in tables.context}
-        blocks.append(
-            (
-                "Fitted curves, in the usual context of a confident box",
-                plots.fitted_curves(tables, classes, usual),
-            )
-        )
-        if tables.context:
-            blocks.append(("Context terms", plots.context_curves(tables, list(tables.context))))
-    write_page(path, f"Calibration on {run.info.source}", [*blocks, _class_table(comparison)])
-
-
-def _class_table(comparison: Comparison) -> Table:
-    matcher, stages = comparison.matcher, plots.before_and_after(comparison)
-    class_id, header, columns = matcher.run.survivors.class_id, ["Class", "Objects"], []
-    for stage, scores in stages.items():
-        outcome, counted = matcher.outcomes(scores, comparison.correctness)
-        rows = counted & (scores > WORKING_SCORE)
-        count, stated, true = (
-            np.bincount(class_id[rows], x, matcher.classes) for x in (None, scores[rows], outcome[rows])
-        )
-        header += [f"Above 0.3, {stage}", "Mean confidence", "Share correct"]
-        columns += [
-            [str(n) for n in count],
-            *([f"{x / n:.2f}" if n else "-" for x, n in zip(s, count, strict=True)] for s in (stated, true)),
-        ]
-    hits = np.bincount(class_id[counted], outcome[counted] > 0, matcher.classes)
-    judged = np.bincount(class_id[matcher.judged], minlength=matcher.classes)
-    table = [
-        [
-            matcher.run.info.class_names[i],
-            str(matcher.objects[i]),
-            *(c[i] for c in columns),
-            "thin" * int(hits[i] < LEAST_HITS),
-        ]
-        for i in np.argsort(-matcher.objects, kind="stable")
-        if matcher.objects[i] or judged[i]
-    ]
-    return Table(
-        f"By class ('thin': under {LEAST_HITS} correct detections to go by)", [*header, "Evidence"], table
+def write_evaluation(path: PathLike, result: Evaluation, notes: Sequence[str] = ()) -> None:
+    comparison = result.comparison
+    reliability = Plots(
+        "Do the confidences come true?",
+        "Each point is a group of boxes with about the same confidence (across), and the share of them that "
+        "was right (up). True confidences lie on the dotted line: points above it are too modest, and points "
+        "below it too sure. The bars show what chance allows.",
+        plots.reliability(comparison),
     )
+    blocks: list[Block] = [
+        Callout(verdict(result)),
+        Section("Main figures", [text.main_table(result), Glossary(_MAIN_TERMS), *result.notes, *notes]),
+        reliability,
+        Section("Choosing a threshold", list(_thresholds(result))),
+        Section(
+            "Confidence by kind of box, and by class",
+            [text.kinds_table(result), text.class_table(result)],
+            folded=True,
+        ),
+        Section(
+            "Specialist metrics", [text.specialist_table(result), Glossary(_SPECIALIST_TERMS)], folded=True
+        ),
+        Section("Inside the calibration", list(_inside(result)), folded=True),
+    ]
+    write_page(path, f"Calibration on {comparison.matcher.run.info.source}", blocks)
+
+
+def _thresholds(result: Evaluation) -> Iterator[Block]:
+    yield Plots(
+        "All classes pooled",
+        "A higher threshold (across) keeps fewer wrong boxes, and finds fewer objects.",
+        plots.precision_and_recall(result.comparison),
+    )
+    yield Glossary(_CLASS_TERMS)
+    if result.cross_validated and result.calibrator:
+        yield "The thresholds below were chosen on these images, so new images may do a little worse."
+    yield from (text.threshold_table(result, point) for point in result.operating_points)
+
+
+def _inside(result: Evaluation) -> Iterator[Block]:
+    if result.calibrator is not None:
+        yield text.method_summary(result)
+        yield from _fitted_curves(result.comparison, result.calibrator.tables)
+    yield Plots(
+        "A temperature alone",
+        "The calibration error (up) if every raw logit were only divided by one number (across).",
+        [plots.temperature_curve(result.comparison)],
+    )
+
+
+def _fitted_curves(comparison: Comparison, tables: Tables) -> Iterator[Block]:
+    run, raw = comparison.matcher.run, comparison.scores[RAW]
+    commonest = np.argsort(-comparison.matcher.objects)[:2].tolist()
+    classes = {"Shared by all classes": -1} | {run.info.class_names[index]: index for index in commonest}
+    confident = raw >= min(WORKING_SCORE, raw.max())
+    usual = {name: float(np.median(run.survivors.context[name][confident])) for name in tables.context}
+    yield Plots(
+        "Fitted curves",
+        "What a raw score (across) becomes (up), for a box in the usual surroundings of a confident one. "
+        "Size is the root of the box's area over the frame's long side.",
+        [plots.fitted_curve(tables, title, index, usual) for title, index in classes.items()],
+    )
+    if tables.context:
+        yield Plots(
+            "Context terms",
+            "How each feature of a box's surroundings (across) raises or lowers its score (up).",
+            [plots.context_curve(tables, name) for name in tables.context],
+        )
+
+
+def write_html(path: PathLike, result: Evaluation, tables: Tables, notes: Sequence[str]) -> None:
+    write_evaluation(path, result, notes)

@@ -1,93 +1,100 @@
-"""Several scorings of the same detections, side by side."""
+"""Several scorings of the same detections, side by side, each figure with its 95% interval."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
-from edgecal.runtime.common.reports import Report, Table
 from edgecal.sdk.methods import RAW
 from edgecal.sdk.scoring.matching import Correctness, Matcher
-from edgecal.sdk.scoring.metrics import TITLES, bootstrap_weights, measure
+from edgecal.sdk.scoring.metrics import FLOORS, NOISE, Figures, bootstrap_weights, measure
 from edgecal.sdk.scoring.parallel import side_by_side
+from edgecal.sdk.scoring.ranking import ranked_within_folds
 
-_IN_METHOD_TABLE = ("working_ece", "size_ece", "size_ece_floor", "ece", "brier", "ap50", "map")
-_WITH_CHANGE = ("brier", "ap50", "map")
-_FINE = ("brier", "log_loss")
+CALIBRATED = "calibrated"
+_DIGITS = {"working_count": 0, "brier": 3, "log_loss": 3}
+_UPPER_TAIL = 0.975
+# The bins' noise bounds an error on both sides at once.
+_NOISE_QUANTILE = 0.95
+
+
+class Estimate(NamedTuple):
+    """A figure in percent (a count as it is). NaN where there is nothing to measure."""
+
+    value: float
+    margin: float
+    """Half the width of its 95% interval."""
+
+    def text(self, metric: str, *, signed: bool = False, interval: bool = True) -> str:
+        if np.isnan(self.value):
+            return "-"
+        digits = _DIGITS.get(metric, 2)
+        shown = f"{self.value:+.{digits}f}" if signed else f"{self.value:.{digits}f}"
+        has_interval = interval and digits and metric not in FLOORS and np.isfinite(self.margin)
+        return f"{shown} ± {self.margin:.{digits}f}" if has_interval else shown
 
 
 class Comparison:
-    """Figures in percent. An interval is 1.96 standard deviations of a bootstrap over images."""
+    """The intervals come from a bootstrap over scenes, with the same draws for every scoring."""
 
     def __init__(
-        self, matcher: Matcher, correctness: Correctness, scores: Mapping[str, np.ndarray], title: str
+        self,
+        matcher: Matcher,
+        correctness: Correctness,
+        scores: Mapping[str, np.ndarray],
+        title: str,
+        fold: np.ndarray | None = None,
     ) -> None:
-        """`scores` begins with RAW."""
+        """`scores` begins with RAW. `fold` is each image's, where the scores are from cross-validation."""
         self.matcher, self.correctness, self.scores = matcher, correctness, scores
-        self.title = f"{title}: {matcher.images} images, {correctness}"
-        weights = bootstrap_weights(matcher.images, len(scores[RAW]))
-        draws = side_by_side(
-            lambda own: measure(matcher, own, correctness, weights), list(scores.values()), len(scores[RAW])
-        )
-        self._draws = dict(zip(scores, draws, strict=True))
+        scenes = f"{matcher.scene_count} distinct scene{'' if matcher.scene_count == 1 else 's'}"
+        self.title = f"{title}: {matcher.images} images of {scenes}, {correctness}"
+        found = matcher.run.survivors
+        weights = bootstrap_weights(matcher.scenes, len(found))
 
-    def figure(self, name: str, metric: str, against: str | None = None) -> tuple[float, float]:
-        """The value and the half-width of its 95% interval; with `against`, of the paired difference."""
-        draws = self._draws[name][metric] - (self._draws[against][metric] if against else 0)
-        draws = draws * (1 if metric == "working_count" else 100)
-        usable = draws[1:][np.isfinite(draws[1:])]
-        return float(draws[0]), 1.96 * float(usable.std()) if len(usable) else float("nan")
+        def measured(own: np.ndarray) -> Figures:
+            if fold is None:
+                return measure(matcher, own, correctness, weights)
+            ranking = ranked_within_folds(own, scores[RAW], found.class_id, fold[found.image])
+            return measure(matcher, own, correctness, weights, ranking)
+
+        self._draws = dict(
+            zip(scores, side_by_side(measured, list(scores.values()), len(found)), strict=True)
+        )
+
+    def figure(self, name: str, metric: str, against: str | None = None) -> Estimate:
+        """One scoring's figure or, with `against`, its paired difference from another's."""
+        ours, theirs = self._draws[name], self._draws[against] if against else None
+        draws = ours[metric] if theirs is None else ours[metric] - theirs[metric]
+        if metric + NOISE in ours and draws.any():
+            noise = ours[metric + NOISE] if theirs is None else _noise_of_difference(ours, theirs, metric)
+            margin = _over_draws(noise, quantile=_NOISE_QUANTILE)
+        else:
+            margin = ndtri(_UPPER_TAIL) * _over_draws(draws)
+        unit = 1 if metric == "working_count" else 100
+        return Estimate(float(unit * draws[0]), float(unit * margin * _widening(self.matcher.scene_count)))
 
     def text(self, name: str, metric: str, against: str | None = None, interval: bool = True) -> str:
-        value, margin = self.figure(name, metric, against)
-        digits = 0 if metric == "working_count" else 3 if metric in _FINE else 2
-        if np.isnan(value):
-            return "-"
-        shown = f"{value:{'+' * bool(against)}.{digits}f}"
-        return (
-            f"{shown} ± {margin:.{digits}f}" if interval and digits and metric != "size_ece_floor" else shown
-        )
+        return self.figure(name, metric, against).text(metric, signed=bool(against), interval=interval)
 
-    def table(self) -> Table:
-        names = list(self.scores)
-        if len(names) > 2:
-            header = [
-                "Method",
-                *(TITLES[m] for m in _IN_METHOD_TABLE),
-                *(f"Change in {TITLES[m]}" for m in _WITH_CHANGE),
-            ]
-            rows = [
-                [name]
-                + [self.text(name, metric, interval=False) for metric in _IN_METHOD_TABLE]
-                + [self.text(name, metric, RAW) if name != RAW else "" for metric in _WITH_CHANGE]
-                for name in names
-            ]
-            return Table(self.title, header, rows)
-        rows = [
-            [
-                title,
-                *(self.text(name, metric) for name in names),
-                *(self.text(name, metric, RAW) for name in names[1:]),
-            ]
-            for metric, title in TITLES.items()
-        ]
-        return Table(
-            self.title, ["% ± 95% interval", *(["Before", "After", "Change"] if names[1:] else ["Raw"])], rows
-        )
 
-    def report(self, notes: Sequence[str] = (), **extra: Any) -> Report:
-        def plain(name: str, against: str | None) -> dict[str, Any]:
-            pairs = {metric: self.figure(name, metric, against) for metric in TITLES}
-            return {
-                m: None if np.isnan(v) else {"value": v, "margin": float(np.nan_to_num(e))}
-                for m, (v, e) in pairs.items()
-            }
+def _noise_of_difference(first: Figures, second: Figures, metric: str) -> np.ndarray:
+    """Either error may be inflated by all of its noise, while the other moves as the draws show."""
+    moves = [own[metric] - own[metric][0] for own in (first, second)]
+    return np.maximum(first[metric + NOISE] - moves[1], second[metric + NOISE] - moves[0])
 
-        data = {
-            "images": self.matcher.images,
-            "correct": self.correctness.name,
-            "figures": {name: plain(name, None) for name in self.scores},
-            "changes": {name: plain(name, RAW) for name in self.scores if name != RAW},
-            "notes": list(notes),
-        }
-        return Report(data | extra, [self.table(), *notes])
+
+def _over_draws(draws: np.ndarray, quantile: float | None = None) -> float:
+    """The standard deviation, or a quantile, of the bootstrap's draws that have a value."""
+    usable = draws[1:][np.isfinite(draws[1:])]
+    if not len(usable):
+        return np.nan
+    return float(usable.std() if quantile is None else np.quantile(usable, quantile))
+
+
+def _widening(scenes: int) -> float:
+    """A bootstrap of few scenes is too narrow, by Student's t and Bessel's correction. One has no spread."""
+    if scenes < 2:
+        return np.nan
+    return float(stdtrit(scenes - 1, _UPPER_TAIL) / ndtri(_UPPER_TAIL) * np.sqrt(scenes / (scenes - 1)))

@@ -4,6 +4,7 @@ The overlaps are found once. Matching in any score order and at any IoU threshol
 milliseconds, which cross-validation, method comparison and the bootstrap all rely on.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,11 +30,9 @@ class Correctness:
     def parse(cls, text: str | float) -> "Correctness":
         if text in ("0.5:0.95", "iou"):
             return cls(str(text), tuple(COCO_THRESHOLDS) if text == "0.5:0.95" else (0.0,))
-        try:
+        with suppress(ValueError):
             if 0 < float(text) < 1:
                 return cls(f"{float(text):g}", (float(text),))
-        except ValueError:
-            pass
         raise EdgecalError(
             f"Expected --correct to be an IoU between 0 and 1, '0.5:0.95' or 'iou'; got {text!r}."
         )
@@ -48,11 +47,13 @@ class Correctness:
         return self.thresholds[0] if self.is_binary else 0.5
 
     def __str__(self) -> str:
-        soft = {"iou": "the IoU itself", "0.5:0.95": "the mean over IoU 0.5:0.95"}
+        soft = {"iou": "judged by their IoU", "0.5:0.95": "judged by the mean over IoU 0.5:0.95"}
         return soft.get(self.name, f"correct at IoU {self.name}")
 
 
 class Matcher:
+    """A labelled run, with each detection's overlaps. `judged` marks those whose class is labelled."""
+
     def __init__(self, run: Run) -> None:
         if run.labels is None:
             raise EdgecalError(
@@ -82,6 +83,12 @@ class Matcher:
     @property
     def scene_count(self) -> int:
         return int(self.scenes.max(initial=-1)) + 1
+
+    @cached_property
+    def distinct_objects(self) -> np.ndarray:
+        """Each class's labelled objects, with the frames of a scene counting as one frame."""
+        share = 1 / np.bincount(self.scenes)[self.scenes[self.object_image]]
+        return np.ceil(np.bincount(self.object_class, share, self.classes).round(6)).astype(int)
 
     def match(self, scores: np.ndarray, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """Each detection's IoU with the object that it takes (else 0), and whether it counts at all."""

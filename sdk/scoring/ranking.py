@@ -24,9 +24,34 @@ def interpolated_ap(hits: np.ndarray, ranks: np.ndarray, objects: np.ndarray) ->
     return (best_from_here * np.diff(reached, prepend=0)).sum(axis=1) / len(_RECALL_STEPS)
 
 
-def lrp_errors(hits: np.ndarray, ranks: np.ndarray, misfit: np.ndarray, objects: np.ndarray) -> np.ndarray:
+def lrp_errors(
+    hits: np.ndarray, ranks: np.ndarray, misfit: np.ndarray, objects: np.ndarray, least_iou: float = LRP_IOU
+) -> np.ndarray:
     """LRP at each cut. `misfit` is the running sum of 1 - IoU over the hits."""
-    return (misfit / (1 - LRP_IOU) + ranks + objects - 2 * hits) / np.maximum(ranks + objects - hits, 1)
+    false, missed = ranks - hits, objects - hits
+    return (misfit / (1 - least_iou) + false + missed) / np.maximum(hits + false + missed, 1)
+
+
+def best_cut(criterion: str, iou: np.ndarray, objects: np.ndarray, least_iou: float = LRP_IOU) -> int:
+    """The last row to keep for the best "f1" or "lrp". `iou` is each row's match or 0, best score first."""
+    hits, ranks = np.cumsum(iou > 0), np.arange(1, len(iou) + 1)
+    if criterion == "f1":
+        return int(np.argmax(hits / (ranks + objects)))
+    misfit = np.cumsum(np.where(iou > 0, 1 - iou, 0))
+    return int(np.argmin(lrp_errors(hits, ranks, misfit, objects, least_iou)))
+
+
+def ranked_within_folds(
+    scores: np.ndarray, raw: np.ndarray, class_id: np.ndarray, fold: np.ndarray
+) -> np.ndarray:
+    """The raw scores, dealt out again within each fold and class in the order of `scores`.
+
+    Each fold's fit has a scale of its own, and ranking one against another costs AP that no single
+    calibrator would lose. Here only a change of order within a fold counts.
+    """
+    ranking = np.empty(len(raw))
+    ranking[np.lexsort((-scores, class_id, fold))] = raw[np.lexsort((-raw, class_id, fold))]
+    return ranking
 
 
 def average_precision(

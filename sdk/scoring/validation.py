@@ -1,14 +1,16 @@
 """Scores for images that the fit never saw."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from edgecal.runtime.calibration.tables import Tables, sigmoid
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.run import Survivors
+from edgecal.sdk.methods import RAW
 from edgecal.sdk.methods.samples import Fitted, Samples, image_folds
 from edgecal.sdk.runs.joining import select_images
+from edgecal.sdk.scoring.comparison import Comparison
 from edgecal.sdk.scoring.matching import Correctness, Matcher
 from edgecal.sdk.scoring.metrics import WORKING_SCORE, ece
 from edgecal.sdk.scoring.parallel import side_by_side
@@ -25,45 +27,45 @@ def calibrated_scores(tables: Tables, found: Survivors, rows: np.ndarray | slice
 
 
 class CrossValidation:
-    """Five folds of images. `matcher` holds those that get scored: all, or of a very large run a fifth."""
+    """Five folds of scenes. `matcher` holds the scored images: all, or a fifth of a very large run."""
 
     def __init__(self, whole: Matcher, correctness: Correctness) -> None:
         self.samples, self.correctness = Samples.of(whole, correctness), correctness
-        images, correct = len(np.unique(self.samples.image)), np.count_nonzero(self.samples.outcome)
-        if images < LEAST_IMAGES or correct < LEAST_CORRECT:
-            raise EdgecalError(
-                f"Fitting needs at least {LEAST_IMAGES} images with detections "
-                f"and {LEAST_CORRECT} correct ones; got "
-                f"{images} and {correct}. "
-                "Label more images, or check that the labels' classes and boxes are right."
-            )
-        self._fold = image_folds(np.arange(whole.images), FOLDS)
-        large = len(self.samples) > _ONE_FOLD_FROM
-        self.matcher = Matcher(select_images(whole.run, self._fold == 0)) if large else whole
-        self._scored_fold = self._fold[self._fold == 0] if large else self._fold
-        self.description = (
-            "a held-out fifth of the images" if large else f"{FOLDS}-fold cross-validation over images"
-        )
+        _check_enough(self.samples, whole)
+        self._fold = image_folds(whole.scenes, FOLDS)
+        if len(self.samples) > _ONE_FOLD_FROM:
+            self.matcher = Matcher(select_images(whole.run, self._fold == 0))
+            self.fold = self._fold[self._fold == 0]
+            self.description = "setting a fifth of the scenes aside"
+        else:
+            self.matcher, self.fold = whole, self._fold
+            self.description = f"{FOLDS}-fold cross-validation"
         self.raw = sigmoid(self.matcher.run.survivors.logit.astype(float))
 
     def scores(self, fit: Callable[[Samples], Fitted]) -> np.ndarray:
+        """Each detection's score from the fit that did not see its fold."""
         found, scores = self.matcher.run.survivors, self.raw.copy()
 
         def score(fold: int) -> None:
             tables = fit(self.samples[self._fold[self.samples.image] != fold]).tables
-            rows = self._scored_fold[found.image] == fold
+            rows = self.fold[found.image] == fold
             scores[rows] = calibrated_scores(tables, found, rows)
 
-        side_by_side(score, np.unique(self._scored_fold).tolist(), len(self.samples))
+        side_by_side(score, np.unique(self.fold).tolist(), len(self.samples))
         return scores
+
+    def comparison(self, scores: Mapping[str, np.ndarray]) -> Comparison:
+        """Held-out scorings beside the raw one."""
+        title = f"Held out, by {self.description}"
+        return Comparison(self.matcher, self.correctness, {RAW: self.raw, **scores}, title, self.fold)
 
     def is_worse(self, scores: np.ndarray, simpler: np.ndarray) -> bool:
         """Worse in Brier score by over a standard error, and not better in both kinds of ECE."""
-        losses, errors = [], []
+        losses, errors, scene = [], [], self.matcher.scenes[self.matcher.run.survivors.image]
         for candidate in (scores, simpler):
             outcome, counts = self.matcher.outcomes(candidate, self.correctness)
             squared = (candidate - outcome) ** 2 * counts
-            losses.append(np.bincount(self.matcher.run.survivors.image, squared, self.matcher.images))
+            losses.append(np.bincount(scene, squared, self.matcher.scene_count))
             errors.append(
                 [
                     ece(candidate[rows], outcome[rows])
@@ -73,4 +75,21 @@ class CrossValidation:
         excess = losses[0] - losses[1]
         return bool(
             excess.mean() > excess.std() / np.sqrt(len(excess)) and not np.less(errors[0], errors[1]).all()
+        )
+
+
+def _check_enough(samples: Samples, matcher: Matcher) -> None:
+    images, correct = np.unique(samples.image), np.count_nonzero(samples.outcome)
+    if len(images) < LEAST_IMAGES or correct < LEAST_CORRECT:
+        raise EdgecalError(
+            f"Fitting needs at least {LEAST_IMAGES} images with detections and {LEAST_CORRECT} correct "
+            f"detections; got {len(images)} and {correct}. "
+            "Label more images, or check that the labels' classes and boxes are right."
+        )
+    scenes = len(np.unique(matcher.scenes[images]))
+    if scenes < FOLDS:
+        raise EdgecalError(
+            f"These {len(images)} images are near-duplicates of each other: they show {scenes} distinct "
+            f"scene{'' if scenes == 1 else 's'}, and checking a fit takes at least {FOLDS}. "
+            "Label frames that lie further apart in time."
         )

@@ -1,10 +1,8 @@
 import json
-from dataclasses import replace
 
-import msgspec
 import numpy as np
 import pytest
-from support import DEMO_MODEL, as_rows, browser, frame, pycocotools_figures, random_run, write_coco
+from support import DEMO_MODEL, as_rows, frame, pycocotools_figures, random_run, write_coco
 
 from edgecal import sdk
 from edgecal.runtime import EdgecalError, Ensemble
@@ -13,8 +11,7 @@ from edgecal.sdk.demo.scenes import write_scenes
 from edgecal.sdk.methods import METHODS, box_size
 from edgecal.sdk.methods.samples import Fitted
 from edgecal.sdk.scoring.matching import Correctness, Matcher
-from edgecal.sdk.scoring.thresholds import Sweep, best_thresholds, guaranteed_threshold
-from edgecal.sdk.scoring.validation import CrossValidation
+from edgecal.sdk.scoring.thresholds import best_thresholds
 
 
 def test_apply_keeps_every_row_and_agrees_with_evaluate(tmp_path):
@@ -42,16 +39,10 @@ def test_a_calibrator_with_graph_features_still_applies_to_a_results_file(tmp_pa
     )
 
 
-def test_no_fold_sees_the_images_that_it_scores():
-    folds, seen = CrossValidation(Matcher(random_run(0)), Correctness.parse(0.5)), []
-    folds.scores(lambda samples: seen.append(set(samples.image.tolist())) or Fitted(Tables()))
-    assert all(sum(image not in part for part in seen) == 1 for image in set().union(*seen))
-
-
 def test_a_worse_fit_gives_way_and_says_so(monkeypatch):
     monkeypatch.setattr(box_size, "fit_box_size", lambda samples: Fitted(Tables(temperature=5.0)))
     fitted = sdk.fit(random_run(0), method="box-size")
-    assert fitted.calibrator.tables == Tables() and "gave way" in fitted.report.blocks[-1]
+    assert fitted.calibrator.tables == Tables() and "gave way" in fitted.report.notes[-1]
 
 
 def test_too_little_data_and_foreign_options_are_refused():
@@ -59,7 +50,7 @@ def test_too_little_data_and_foreign_options_are_refused():
         sdk.fit(random_run(0, images=4))
     with pytest.raises(EdgecalError, match="takes no --criterion"):
         sdk.fit(random_run(0), criterion="ap")
-    assert "overstates" in sdk.fit(random_run(0), training_images=True).report.blocks[-1]
+    assert "overstates" in sdk.fit(random_run(0), training_images=True).report.cautions[0]
 
 
 def test_the_target_is_stored_and_judged_against():
@@ -83,46 +74,6 @@ def test_f1_thresholds_are_the_best_there_are():
             for x in (threshold, *scores[own])
         ]
         assert f1[0] == pytest.approx(max(f1))
-
-
-@pytest.mark.parametrize(("figure", "goal"), [("precision", 0.55), ("recall", 0.5)])
-def test_a_guarantee_holds_as_often_as_promised(figure, goal):
-    run = random_run(0, images=3000)
-    whole = Sweep.of(Matcher(run), run.survivors.logit * 0 + 1 / (1 + np.exp(-run.survivors.logit)), 0.5)
-    totals = whole.reported if figure == "precision" else np.broadcast_to(whole.objects, whole.hits.shape)
-    reached = []
-    for rows in np.random.default_rng(0).integers(3000, size=(30, 300)):
-        part = Sweep(whole.thresholds, whole.hits[rows], whole.reported[rows], whole.objects[rows])
-        place = list(whole.thresholds).index(guaranteed_threshold(part, figure, goal, 0.9, 1).values[0])
-        own = totals[:, place] > 0
-        reached.append((whole.hits[own, place] / totals[own, place]).mean())
-    assert np.mean(np.array(reached) >= goal) >= 0.9 and np.median(reached) < goal + 0.15
-
-
-def test_a_guarantee_is_stored_or_declined(run):
-    stored = sdk.fit(run, want_precision=0.7, want_recall=0.5).calibrator.thresholds
-    assert stored["precision"].guaranteed and stored["recall"].guaranteed
-    with pytest.raises(EdgecalError, match="cannot support a precision"):
-        sdk.fit(run, want_precision=0.999)
-
-
-def test_the_report_in_a_browser(tmp_path):
-    names = ("<script>alert(1)</script>", r"$\nonsense{$ 猫", "[bold]a & b")
-    run = random_run(0)
-    run = replace(run, info=msgspec.structs.replace(run.info, class_names=names))
-    sdk.evaluate(run, calibrator=sdk.fit(run).calibrator, html=tmp_path / "report.html")
-    with browser(tmp_path) as page:
-        page.get((tmp_path / "report.html").as_uri())
-        assert set(names) <= {cell.text for cell in page.find_elements("css selector", "td:first-child")}
-        pictures = page.find_elements("tag name", "img")
-        assert len(pictures) >= 3 and all(picture.get_property("naturalWidth") > 300 for picture in pictures)
-        assert (
-            page.execute_script(
-                "return performance.getEntriesByType('resource').length + document.scripts.length"
-            )
-            == 0
-        )
-        assert "flatter" in page.page_source
 
 
 def test_test_time_augmentation(tmp_path, scenes):

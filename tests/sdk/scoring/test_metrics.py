@@ -12,7 +12,7 @@ from edgecal.runtime.calibration.tables import sigmoid
 from edgecal.runtime.formats.run import ANY_CLASS
 from edgecal.sdk.runs.joining import join_runs, select_images
 from edgecal.sdk.scoring.matching import Correctness, Matcher
-from edgecal.sdk.scoring.metrics import bootstrap_weights, measure
+from edgecal.sdk.scoring.metrics import FLOORS, TITLES, bootstrap_weights, measure
 
 HALF = Correctness.parse(0.5)
 
@@ -42,11 +42,13 @@ def test_against_scikit_learn():
 
 def test_a_bootstrap_draw_equals_the_resampled_data():
     run = random_run(1, images=12)
-    weights = bootstrap_weights(12, 1)[:2]
+    weights = bootstrap_weights(np.arange(12), 1)[:2]
     drawn = join_runs([select_images(run, weights[1] > times) for times in range(int(weights[1].max()))])
     weighted = measure(Matcher(run), sigmoid(run.survivors.logit), HALF, weights)
-    for name, value in figures(drawn).items():
-        assert name == "size_ece_floor" or weighted[name][1] == pytest.approx(value, abs=1e-6), name
+    expected = figures(drawn)
+    # The floors and the thresholds of LaECE0 and LaACE0 are those of the data, in every draw.
+    for name in TITLES.keys() - {*FLOORS, "laece0", "laace0"}:
+        assert weighted[name][1] == pytest.approx(expected[name], abs=1e-6), name
 
 
 def plain_matches(run, class_id, threshold):
@@ -62,23 +64,43 @@ def plain_matches(run, class_id, threshold):
     return np.array(rows).T
 
 
-def test_localisation_figures_follow_their_definitions():
+def plain_lrp(matches, objects, least_iou):
+    """The LRP of keeping the best 1, 2, 3... detections."""
+    errors = []
+    for kept in (matches[:count] for count in range(1, len(matches) + 1)):
+        true, false = (kept > 0).sum(), (kept == 0).sum()
+        misfit = (1 - kept[kept > 0]).sum() / (1 - least_iou)
+        errors.append((misfit + false + objects - true) / (false + objects))
+    return np.array(errors)
+
+
+def test_localisation_figures_follow_their_protocol():
     run = random_run(2)
     run = replace(run, labels=replace(run.labels, crowd=run.labels.crowd & False))
+    halves = [select_images(run, np.arange(30) % 2 == half) for half in range(2)]
     expected = []
     for class_id in range(3):
-        scores, overlaps = plain_matches(run, class_id, 0)
+        passed = []
+        for validation, test in (halves, halves[::-1]):
+            scores, overlaps = plain_matches(validation, class_id, 0)
+            threshold = scores[
+                plain_lrp(overlaps, (validation.labels.class_id == class_id).sum(), 0).argmin()
+            ]
+            rows = plain_matches(test, class_id, 0)
+            passed.append(rows[:, rows[0] >= threshold])
+        scores, overlaps = np.hstack(passed)
         bins = np.ceil(scores * 25)
         laece = sum((bins == b).mean() * abs((scores - overlaps)[bins == b].mean()) for b in set(bins))
-        _, hits = plain_matches(run, class_id, 0.5)
-        objects, errors = (run.labels.class_id == class_id).sum(), []
-        for kept in (hits[:count] for count in range(1, len(hits) + 1)):
-            true, false = (kept > 0).sum(), (kept == 0).sum()
-            errors.append(((1 - kept[kept > 0]).sum() / 0.5 + false + objects - true) / (false + objects))
-        expected.append([laece, np.abs(scores - overlaps).mean(), min(errors)])
-    assert [figures(run)[name] for name in ("laece0", "laace0", "lrp")] == pytest.approx(
-        np.mean(expected, axis=0)
-    )
+        lrp = plain_lrp(plain_matches(run, class_id, 0.5)[1], (run.labels.class_id == class_id).sum(), 0.5)
+        expected.append([laece, np.abs(scores - overlaps).mean(), lrp.min()])
+    found = figures(run)
+    assert [found[name] for name in ("laece0", "laace0", "lrp")] == pytest.approx(np.mean(expected, axis=0))
+
+
+def test_d_ece_is_always_at_an_iou_of_one_half():
+    run = random_run(2)
+    strict = figures(run, Correctness.parse(0.75))
+    assert strict["d_ece"] == pytest.approx(figures(run)["working_ece"]) != strict["working_ece"]
 
 
 def test_the_target_decides_what_is_correct():
