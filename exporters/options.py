@@ -6,10 +6,11 @@ from typing import Any, TypedDict, get_args
 from edgecal.exporters.sources.vocabulary import Classes
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.identity import Budget
+from edgecal.runtime.formats.identity import NAME, Budget
 from edgecal.runtime.formats.targets import DEFAULT_TARGET, PROFILES, Precision, Profile, Target
 
 MAX_INPUT_SIDE = 4096
+MAX_PROMPTS = 4096
 
 
 class GraphKeywords(TypedDict, total=False):
@@ -19,7 +20,12 @@ class GraphKeywords(TypedDict, total=False):
     precision: Precision | None
     classes: Classes | None
     add_padding: bool | None
+    no_padding: bool | None
+    rename_classes: bool | None
+    template: str | None
+    text_model: PathLike | None
     text_embeddings: PathLike | None
+    max_prompts: int | None
     input_size: tuple[int, int] | None
     floor: float | None
     candidates: int | None
@@ -38,7 +44,18 @@ class GraphOptions:
     classes: Classes | None = None
     add_padding: bool | None = None
     """Append the blank padding prompt to `classes`."""
+    no_padding: bool | None = None
+    """Leave out the padding prompt that an official YOLO-World checkpoint gets by default."""
+    rename_classes: bool | None = None
+    """Let `classes` relabel the classes that a graph has built in."""
+    template: str | None = None
+    """What the text encoder reads for a class, with NAME in the place of its name."""
+    text_model: PathLike | None = None
+    """CLIP's folder or hub name, for a checkpoint that lacks a text tower or a tokenizer."""
     text_embeddings: PathLike | None = None
+    """A .npy file with a row per prompt, in the place of a text encoder."""
+    max_prompts: int | None = None
+    """Make the prompts an input of the graph, with room for this many."""
     input_size: tuple[int, int] | None = None
     """Height and width."""
     floor: float | None = None
@@ -64,6 +81,15 @@ class GraphOptions:
             )
         if self.nms_rounds is not None and not 1 <= self.nms_rounds <= 256:
             raise EdgecalError(f"Expected 1 to 256 NMS rounds; got {self.nms_rounds}.")
+        if self.max_prompts is not None and not 1 <= self.max_prompts <= MAX_PROMPTS:
+            raise EdgecalError(f"--max-prompts must be from 1 to {MAX_PROMPTS}; got {self.max_prompts}.")
+        if self.template is not None and NAME not in self.template:
+            raise EdgecalError(
+                f"The template must hold {NAME} where the class name goes, as in 'a photo of a {NAME}'; "
+                f"got {self.template!r}."
+            )
+        if self.add_padding and self.no_padding:
+            raise EdgecalError("--add-padding and --no-padding contradict each other. Leave one out.")
         self.budget()
 
     @property

@@ -1,10 +1,13 @@
 """From a user's model file to a checked, self-describing ONNX file."""
 
+import math
+import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from dataclasses import replace as replace_option
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,28 +15,43 @@ import onnx
 from msgspec.structs import replace
 
 from edgecal.exporters.assemble import Exported, assemble, resize_refusal
-from edgecal.exporters.check import check_close, check_exact, check_frames, check_frozen
+from edgecal.exporters.check import check_close, check_exact, check_frames, check_frozen, resized_source
 from edgecal.exporters.deploy.freeze import freeze
 from edgecal.exporters.deploy.options import FrozenOptions
 from edgecal.exporters.deploy.split import tail_alone
 from edgecal.exporters.options import GraphOptions
-from edgecal.exporters.sources.head import find_head
-from edgecal.exporters.sources.loading import from_ultralytics, load_model
-from edgecal.exporters.sources.source import given_names, read_source
+from edgecal.exporters.sources.from_checkpoint import read_checkpoint
+from edgecal.exporters.sources.from_graph import read_graph
+from edgecal.exporters.sources.head import Level, find_head
+from edgecal.exporters.sources.loading import load_model
+from edgecal.exporters.sources.naming import is_checkpoint
+from edgecal.exporters.sources.source import Source
 from edgecal.runtime.adaptation.regressor import Regressor
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.common import kinds
-from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.common.files import PathLike, read_bytes
 from edgecal.runtime.common.outputs import Output, Outputs
 from edgecal.runtime.engine.reference import Reference, reference_path
 from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.formats import text_encoder
 from edgecal.runtime.formats.identity import Identity
 from edgecal.runtime.formats.spec import METADATA_KEY, ModelSpec
+from edgecal.runtime.formats.text_encoder import encoder_path
 from edgecal.runtime.frames.images import Frame, load_picture
-from edgecal.runtime.frames.letterbox import letterbox
+from edgecal.runtime.frames.letterbox import Placement, letterbox
 
 RANGE_FRAMES = 64
 _NO_FLOOR = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built(Exported):
+    """A graph that has passed its checks."""
+
+    source_size: tuple[int, int]
+    """The input size before any resizing."""
+    encoder: Callable[[], bytes] | None = None
+    """With live prompts, what gives the text encoder's file."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,8 @@ class ModelFiles:
     model: Output
     reference: Output | None = None
     """The file that `verify` needs, for a model that becomes an engine."""
+    encoder: Output | None = None
+    """The text encoder, for a model with live prompts."""
 
     @classmethod
     def claim(cls, outputs: Outputs, path: PathLike) -> "ModelFiles":
@@ -51,51 +71,107 @@ class ModelFiles:
         return cls(outputs.claim(path, kinds.MODEL))
 
     def with_reference(self, outputs: Outputs, spec: ModelSpec) -> "ModelFiles":
-        if not spec.profile.builds_engine:
-            return self
-        return ModelFiles(self.model, outputs.claim(reference_path(self.model), kinds.REFERENCE))
+        """With the files that such a model has beside it."""
+        reference = encoder = None
+        if spec.profile.builds_engine:
+            reference = outputs.claim(reference_path(self.model), kinds.REFERENCE)
+        if spec.prompts and spec.prompts.encoder:
+            encoder = outputs.claim(encoder_path(self.model), text_encoder.KIND)
+        return ModelFiles(self.model, reference, encoder)
 
 
-def build_graph(path: PathLike, options: GraphOptions, images: Sequence[Frame] = ()) -> Exported:
-    """The calibrated graph of a source model, or an exported model as it is. INT8 needs `images`."""
-    is_checkpoint = Path(path).suffix == ".pt"
-    model = from_ultralytics(path, given_names(options), options) if is_checkpoint else load_model(path)
-    for entry in model.metadata_props:
+def build_graph(
+    path: PathLike,
+    options: GraphOptions,
+    images: Sequence[Frame] = (),
+    *,
+    outputs: Outputs | None = None,
+    frame_size: tuple[int, int] | None = None,
+    usual_size: tuple[int, int] | None = None,
+) -> Built:
+    """The calibrated graph of a source model, or an exported model as it is. INT8 needs `images`.
+
+    Every file that is read becomes an input of `outputs`. Unless `options` give an input size, a source
+    gets `usual_size`, or else the least input that holds frames of `frame_size`, if it can be resized.
+    """
+    outputs = outputs or Outputs()
+    outputs.protect([path, options.classes, options.text_embeddings, *_files_in(path, options.text_model)])
+    model = None if is_checkpoint(path) else load_model(path, outputs)
+    for entry in model.metadata_props if model else ():
         if entry.key == METADATA_KEY:
-            return _as_exported(Exported(model, ModelSpec.decode(entry.value, str(path))), options, path)
-    precision = options.precision or "fp32"
-    operators = {node.op_type for node in model.graph.node}
-    if any("Quantize" in name for name in operators) and (
-        precision != "fp32" or options.profile.builds_engine
-    ):
+            return _as_exported(model, ModelSpec.decode(entry.value, str(path)), options, path)
+    _refuse_early(model, options, images, path)
+
+    def read(options: GraphOptions) -> Source:
+        return read_graph(model, str(path), options) if model else read_checkpoint(path, options)
+
+    source = read(options)
+    own_size, head = source.identity.input_size, find_head(source.layout)
+    size = options.input_size or usual_size or own_size
+    if size != own_size and head is None and options.input_size is None:
+        source = read(replace_option(options, input_size=size))
+    if size != source.identity.input_size and head is None:
+        raise resize_refusal(source)
+    _check(source, head, source, options)
+    if head and size != own_size:
+        _check(source, head, resized_source(source, head, size), options)
+    elif head and frame_size and not (options.input_size or usual_size):
+        size = _fit_to_frames(source, head, frame_size, options)
+
+    identity = replace(source.identity, input_size=size)
+    exported = assemble(source, head, identity, replace_option(options, precision="fp32"))
+    if options.precision not in (None, "fp32"):
+        frames = _letterboxed(spread(images, RANGE_FRAMES if options.precision == "int8" else 4), identity)
+        exact, exported = exported, assemble(source, head, identity, options, frames)
+        check_close(exported, exact, frames[:4] or check_frames(identity))
+    encoder = source.text.encoder if source.text and exported.spec.prompts else None
+    return Built(exported.model, exported.spec, source_size=own_size, encoder=encoder)
+
+
+def _refuse_early(
+    model: onnx.ModelProto | None, options: GraphOptions, images: Sequence[Frame], path: PathLike
+) -> None:
+    is_quantised = model is not None and any("Quantize" in node.op_type for node in model.graph.node)
+    if is_quantised and (options.precision not in (None, "fp32") or options.profile.builds_engine):
         raise EdgecalError(
             f"{path} is quantised already, so it exports only as it is, for the cpu target. "
             "For another target or precision, start from the FP32 model."
         )
-    if precision == "int8" and not len(images):
+    if options.precision == "int8" and not len(images):
         raise EdgecalError("INT8 takes its ranges from your own images. Name some with --images.")
 
-    source = read_source(model, path, options)
-    head, identity = find_head(source.layout), source.identity
-    in_fp32 = replace_option(options, precision="fp32")
+
+def _check(source: Source, head: list[Level] | None, reference: Source, options: GraphOptions) -> None:
+    """Check the FP32 graph at the reference's size."""
     # Made-up frames score low, so the check lowers the floor until they fill the budget.
-    unfloored = replace(identity, budget=replace(identity.budget, floor=_NO_FLOOR))
-    check_exact(assemble(source, head, unfloored, in_fp32), source)
-    if options.input_size not in (None, identity.input_size):
-        if head is None:
-            raise resize_refusal(source)
-        identity = replace(identity, input_size=options.input_size)
-    exact = assemble(source, head, identity, in_fp32)
-    if precision == "fp32":
-        return exact
-    frames = _letterboxed(spread(images, RANGE_FRAMES if precision == "int8" else 4), identity)
-    exported = assemble(source, head, identity, options, frames)
-    check_close(exported, exact, frames[:4] or check_frames(identity))
-    return exported
+    identity = replace(reference.identity, budget=replace(reference.identity.budget, floor=_NO_FLOOR))
+    check_exact(assemble(source, head, identity, replace_option(options, precision="fp32")), reference)
+
+
+def _fit_to_frames(
+    source: Source, head: list[Level], frame_size: tuple[int, int], options: GraphOptions
+) -> tuple[int, int]:
+    """The least input that holds such a frame at the scale that the source would give it."""
+    assert source.layout.grid is not None
+    own_size, step = source.identity.input_size, max(*source.layout.grid.strides, 32)
+    at = Placement.of(frame_size[1], frame_size[0], source.identity)
+    height, width = (max(math.ceil(side / step), 2) * step for side in (at.height, at.width))
+    if height * width >= own_size[0] * own_size[1]:
+        return own_size
+    try:
+        _check(source, head, resized_source(source, head, (height, width)), options)
+    except EdgecalError:
+        # Nobody asked for this size, and the source's own has passed the check.
+        return own_size
+    return height, width
+
+
+def _files_in(*folders: PathLike | None) -> list[Path]:
+    return [file for folder in folders if folder and os.path.isdir(folder) for file in Path(folder).iterdir()]  # noqa: PTH112
 
 
 def write_model(
-    exported: Exported,
+    exported: Built,
     output: ModelFiles,
     *,
     calibrator: Calibrator | None = None,
@@ -128,15 +204,19 @@ def write_model(
     if spec.profile.separate_tail:
         spec = replace(spec, tail=tail_alone(model).SerializeToString())
     onnx.helper.set_model_props(model, {METADATA_KEY: spec.encode()})
-    with output.model.scratch() as scratch:
+    # Each file takes its place only when all of them are whole.
+    with ExitStack() as unfinished:
+        scratch = unfinished.enter_context(output.model.scratch())
         scratch.write_bytes(model.SerializeToString())
+        if output.encoder and exported.encoder and not spec.frozen:
+            unfinished.enter_context(output.encoder.open()).write(exported.encoder())
         if output.reference is not None:
             Reference.record(scratch, spread(images, Reference.FRAMES)).save(output.reference)
     return spec
 
 
 @contextmanager
-def temporary_export(exported: Exported) -> Iterator[Path]:
+def temporary_export(exported: Built) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         write_model(exported, ModelFiles(Outputs().claim(Path(folder, "model.onnx"), kinds.MODEL)))
         yield Path(folder, "model.onnx")
@@ -151,11 +231,12 @@ def _letterboxed(frames: Sequence[Frame], identity: Identity) -> list[np.ndarray
     return [letterbox(load_picture(frame, identity.decode_size).pixels, identity).image for frame in frames]
 
 
-def _as_exported(exported: Exported, options: GraphOptions, path: PathLike) -> Exported:
-    spec = exported.spec
+def _as_exported(model: onnx.ModelProto, spec: ModelSpec, options: GraphOptions, path: PathLike) -> Built:
     if spec.frozen:
         raise EdgecalError(
             f"{path} is frozen. Start from the source model, or from an export without --frozen."
         )
     spec.refuse_changes(options.given(), str(path))
-    return exported
+    beside = encoder_path(path)
+    encoder = partial(read_bytes, beside, "text encoder") if spec.prompts and beside.is_file() else None
+    return Built(model, spec, source_size=spec.identity.input_size, encoder=encoder)

@@ -1,5 +1,6 @@
 """Writing ONNX nodes as expressions."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -127,7 +128,7 @@ class Builder:
     def constant(self, value: Any) -> Value:
         array = np.asarray(value)
         array = array.astype(np.float32) if array.dtype == np.float64 else array
-        key = (array.dtype.str, array.shape, array.tobytes())
+        key = (array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).digest())
         if key not in self._known:
             self._known[key] = self.value(next(self._names))
             self.constants.append(numpy_helper.from_array(array, self._known[key].name))
@@ -147,9 +148,12 @@ class Builder:
         return self.op("Concat", *values, axis=axis)
 
     def model(self) -> onnx.ModelProto:
-        graph = helper.make_graph(self.nodes, "edgecal", self.inputs, self.outputs, self.constants)
+        graph = helper.make_graph(self.nodes, "edgecal", self.inputs, self.outputs)
         opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edgecal")
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edgecal")
+        for tensor in self.constants:
+            model.graph.initializer.add().CopyFrom(tensor)
+        return model
 
 
 def tensor_info(

@@ -1,5 +1,6 @@
 """Looking things up in an ONNX graph, and editing it."""
 
+import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +16,9 @@ from onnx import helper, numpy_helper
 from edgecal.exporters.graph.builder import IR_VERSION, Builder, tensor_info
 from edgecal.runtime.backends.ort import open_session
 
+# A constant that shapes depend on, such as a list of split sizes, is no longer than this.
+_MOST_SHAPE_VALUES = 1024
+
 
 class Index:
     """Who makes and who reads each tensor, with its shape and any constant value."""
@@ -25,7 +29,7 @@ class Index:
         self.producer = {name: node for node in self.nodes for name in node.output}
         self.consumers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in self.nodes:
-            for name in dict.fromkeys(node.input):
+            for name in tensors_read(node):
                 self.consumers[name].append(node)
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self.outputs = [output.name for output in model.graph.output]
@@ -34,7 +38,7 @@ class Index:
     def shape(self, name: str) -> tuple[int, ...]:
         """An unknown dimension is 0, and an unknown shape empty."""
         if not self._shapes:
-            graph = onnx.shape_inference.infer_shapes(self.model, data_prop=True).graph
+            graph = onnx.shape_inference.infer_shapes(_without_weights(self.model), data_prop=True).graph
             self._shapes = {
                 info.name: dimensions(info) for info in (*graph.input, *graph.value_info, *graph.output)
             }
@@ -61,7 +65,7 @@ class Index:
             node = self.producer.get(pending.pop())
             if node is not None and id(node) not in found:
                 found.add(id(node))
-                pending.extend(() if stop(node) else filter(None, node.input))
+                pending.extend(() if stop(node) else tensors_read(node))
         return [node for node in self.nodes if id(node) in found]
 
     def plain_conv(self, name: str) -> "tuple[onnx.NodeProto, np.ndarray, np.ndarray] | None":
@@ -91,6 +95,29 @@ class Index:
         nodes = [node for node in self.nodes if not set(node.output) & set(inputs)]
         infos = [tensor_info(name, self.shape(name)) for name in inputs]
         return rebuild(self.model, nodes=nodes, inputs=infos, outputs=outputs)
+
+
+def tensors_read(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, and whatever its subgraphs take from outside, as an If's branches may."""
+    names = list(node.input)
+    for branch in (entry.g for entry in node.attribute if entry.type == onnx.AttributeProto.GRAPH):
+        own = {x.name for x in (*branch.input, *branch.initializer)}
+        own.update(name for inner in branch.node for name in inner.output)
+        wanted = [name for inner in branch.node for name in tensors_read(inner)]
+        names += [name for name in wanted + [end.name for end in branch.output] if name not in own]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its large constants as inputs: shapes do not depend on their values."""
+    small = [x for x in model.graph.initializer if math.prod(x.dims) <= _MOST_SHAPE_VALUES]
+    large = [x for x in model.graph.initializer if math.prod(x.dims) > _MOST_SHAPE_VALUES]
+    inputs = [
+        *model.graph.input,
+        *(helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in large),
+    ]
+    graph = helper.make_graph(model.graph.node, "edgecal", inputs, model.graph.output, small)
+    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
@@ -139,16 +166,20 @@ def rebuild(
     pending = [maker[end.name] for end in ends if end.name in maker]
     while pending:
         if (index := pending.pop()) not in needs:
-            needs[index] = [maker[name] for name in everything[index].input if name in maker]
+            needs[index] = [maker[name] for name in tensors_read(everything[index]) if name in maker]
             pending.extend(needs[index])
     kept = [everything[index] for index in TopologicalSorter(needs).static_order()]
-    used = {name for node in kept for name in node.input}
+    used = {name for node in kept for name in tensors_read(node)}
     constants = [tensor for tensor in (*model.graph.initializer, *extra.constants) if tensor.name in used]
     starts = [info for info in (model.graph.input if inputs is None else inputs) if info.name in used]
-    graph = helper.make_graph(kept, "edgecal", starts + extra.inputs, ends, constants)
+    graph = helper.make_graph(kept, "edgecal", starts + extra.inputs, ends)
     domains = {node.domain for node in kept} | {""}
     opsets = [entry for entry in model.opset_import if entry.domain in domains]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edgecal")
+    rebuilt = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edgecal")
+    # Added last, the weights are copied once, and not again with each enclosing message.
+    for tensor in constants:
+        rebuilt.graph.initializer.add().CopyFrom(tensor)
+    return rebuilt
 
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:

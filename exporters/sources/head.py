@@ -42,10 +42,12 @@ class Level:
 
 def find_head(layout: Layout) -> list[Level] | None:
     """None if the head is of another kind, such as a quantised one or YOLOX's."""
-    index = Index(layout.model)
+    grid, index = layout.grid, Index(layout.model)
+    if grid is None:
+        return None
     nodes = index.ancestors([SCORES, BOXES], stop=lambda node: _is_learnt(index, node))
     lasts = [node for node in nodes if _is_learnt(index, node)]
-    pairs = [[n for n in lasts if index.shape(n.output[0])[2:] == level] for level in layout.grid.levels]
+    pairs = [[n for n in lasts if index.shape(n.output[0])[2:] == level] for level in grid.levels]
     if len(lasts) != 2 * len(pairs) or any(len(pair) != 2 for pair in pairs):
         return None
     starts = [[_linear_start(index, node) for node in pair] for pair in pairs]
@@ -64,7 +66,7 @@ def find_head(layout: Layout) -> list[Level] | None:
     with_first = run(zeros | {pair[0]: noise[pair[0]] for pair in starts})[SCORES]
 
     levels, first = [], 0
-    for pair, names, (height, width) in zip(pairs, starts, layout.grid.levels, strict=True):
+    for pair, names, (height, width) in zip(pairs, starts, grid.levels, strict=True):
         rows = slice(first, first := first + height * width)
         scoring = int(np.array_equal(with_first[rows], at_zero[rows]))
         classes = _read_matrix(run, zeros, names[scoring], rows, at_zero[rows.start])
@@ -72,7 +74,7 @@ def find_head(layout: Layout) -> list[Level] | None:
         if box is None or box.input not in noise or len(box.bias) % 4:
             return None
         expected = _apply(classes, noise)
-        centres, strides = (column[rows] for column in layout.grid.anchors())
+        centres, strides = (column[rows] for column in grid.anchors())
         boxes = np.tile(centres, 2) + _distances(_apply(box, noise)) * [-1, -1, 1, 1] * strides
         if not (
             np.allclose(at_noise[SCORES][rows], expected, atol=1e-4 * np.abs(expected).max())
@@ -88,9 +90,10 @@ def find_head(layout: Layout) -> list[Level] | None:
 
 def network_nodes(body: Index) -> list[onnx.NodeProto]:
     """The learnt part of a body: all of it, less any decoding of scores and boxes."""
-    if SCORES not in body.outputs:
+    if BOXES not in body.outputs:
         return body.nodes
-    return body.ancestors(node.output[0] for node in body.nodes if _is_learnt(body, node))
+    learnt = (node for node in body.nodes if _is_learnt(body, node) or node.op_type == "Gemm")
+    return body.ancestors(node.output[0] for node in learnt)
 
 
 def _is_learnt(index: Index, node: onnx.NodeProto) -> bool:

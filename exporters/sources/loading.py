@@ -13,31 +13,43 @@ from onnx import external_data_helper, numpy_helper
 
 from edgecal.exporters.graph.builder import OPSET
 from edgecal.exporters.options import GraphOptions
+from edgecal.runtime.backends import ENGINE_SUFFIXES
 from edgecal.runtime.common.files import PathLike, read_bytes
+from edgecal.runtime.common.outputs import Outputs
 from edgecal.runtime.errors import EdgecalError, needs_extra
 
 # Protocol buffers stop here; YOLO-World X is a fifth of it.
 MAX_MODEL_BYTES = 2**31 - 1
 
 
-def load_model(path: PathLike) -> onnx.ModelProto:
-    if Path(path).suffix in (".pth", ".safetensors", ".engine"):
+def load_model(path: PathLike, outputs: Outputs | None = None) -> onnx.ModelProto:
+    """Any files of weights beside it become inputs of `outputs`."""
+    if Path(path).suffix in ENGINE_SUFFIXES:
         raise EdgecalError(
-            f"Expected an ONNX file or an Ultralytics .pt file; got {path}. See docs/models.md."
+            f"{path} is an engine, which cannot be exported. Give the ONNX file it was built from."
         )
     if Path(path).is_file() and Path(path).stat().st_size > MAX_MODEL_BYTES:
         raise EdgecalError(f"The model {path} is larger than ONNX's limit of 2 GB.")
     try:
         model = onnx.load_model_from_string(read_bytes(path, "model"))
-        if not (model.graph.node and model.graph.output and model.opset_import):
+        if not (model.graph.output and model.opset_import):
             raise DecodeError("it has no whole graph")
     except DecodeError as error:
         raise EdgecalError(
             f"The model {path} is cut short or is not an ONNX file ({error}). Copy or export it again."
         ) from error
+    if not model.graph.input:
+        raise EdgecalError(
+            f"The model {path} has no input. YOLO-World's official exporter writes such a file when its "
+            "trial run detects nothing. Give edgecal the .pth file itself, or export with --without-nms."
+        )
+    folder = Path(path).resolve().parent
+    if outputs is not None:
+        entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+        outputs.protect({folder / entry.value for entry in entries if entry.key == "location"})
     try:
         # The library refuses absolute paths, '..' and links.
-        external_data_helper.load_external_data_for_model(model, str(Path(path).resolve().parent))
+        external_data_helper.load_external_data_for_model(model, str(folder))
     except (onnx.checker.ValidationError, OSError, ValueError) as error:
         raise EdgecalError(
             f"The model {path} keeps weights in another file, which must lie in the model's folder: {error}"
@@ -55,22 +67,17 @@ def weights_hash(model: onnx.ModelProto) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
-def from_ultralytics(path: PathLike, names: tuple[str, ...] | None, options: GraphOptions) -> onnx.ModelProto:
-    """Export a checkpoint with Ultralytics, prompting it with `names` if it is open-vocabulary."""
-    if not Path(path).is_file():
-        # Given a name that it knows, Ultralytics would download the file.
-        raise EdgecalError(f"The model {path} is not a file.")
+def export_with_ultralytics(
+    path: PathLike, names: tuple[str, ...] | None, options: GraphOptions
+) -> onnx.ModelProto:
+    """A .pt file through Ultralytics' own exporter, prompted with `names` if it is a YOLOE."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        with needs_extra("ultralytics", "Reading a .pt file"):
+        with needs_extra("ultralytics", f"Reading {path}"):
             from ultralytics import YOLO
         try:
             # Ultralytics writes beside the checkpoint, where it could replace a file of the user's.
             checkpoint = YOLO(shutil.copy(path, folder))
-            if (
-                names
-                and hasattr(type(checkpoint), "set_classes")
-                and list(names) != list(checkpoint.names.values())
-            ):
+            if names and hasattr(type(checkpoint), "set_classes"):
                 checkpoint.set_classes(list(names))
             size = {"imgsz": list(options.input_size)} if options.input_size else {}
             exported = checkpoint.export(format="onnx", opset=OPSET, simplify=False, device="cpu", **size)

@@ -1,24 +1,105 @@
 """A user's detector, brought into one form: static shapes, one image in, scores and boxes out."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 import onnx
-from onnx import numpy_helper, version_converter
+from onnx import numpy_helper
 
-from edgecal.exporters.graph.builder import OPSET, tensor_info
-from edgecal.exporters.graph.editing import dimensions, opset_of, rebuild, simplify
-from edgecal.exporters.options import GraphOptions
-from edgecal.exporters.sources.layouts import Layout, cut_before_nms, recognise
-from edgecal.exporters.sources.loading import weights_hash
-from edgecal.exporters.sources.vocabulary import PADDING, fit_to_outputs, names_in_metadata, read_classes
+from edgecal.exporters.graph.builder import Builder
+from edgecal.exporters.graph.editing import rebuild, simplify
+from edgecal.exporters.sources.checkpoints.text_tower import TextTower
+from edgecal.exporters.sources.layouts import Layout
+from edgecal.exporters.sources.vocabulary import read_embeddings
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.identity import Identity
-from edgecal.runtime.frames.patterns import pattern_frames
+from edgecal.runtime.formats.identity import NAME, Identity
+from edgecal.runtime.formats.spec import TEXT
+from edgecal.runtime.formats.text_encoder import TextEncoder
 
-_USUAL_SIZE = (640, 640)
+
+@dataclass(frozen=True)
+class Prompts:
+    """Class names with their embeddings, and where those came from."""
+
+    names: tuple[str, ...]
+    embeddings: np.ndarray
+    template: str = NAME
+    tower: TextTower | None = None
+
+    @classmethod
+    def encoded(cls, names: tuple[str, ...], template: str, tower: TextTower) -> "Prompts":
+        return cls(names, TextEncoder(tower.encoder()).encode(names, template), template, tower)
+
+    @classmethod
+    def from_file(cls, names: tuple[str, ...], path: PathLike, template: str | None) -> "Prompts":
+        if template is not None:
+            raise EdgecalError(
+                "--text-embeddings are encoded already, so --template cannot apply. Leave it out."
+            )
+        embeddings = read_embeddings(path)
+        if len(embeddings) != len(names):
+            raise EdgecalError(
+                f"Expected one embedding for each of the {len(names)} prompts; {path} has {len(embeddings)}. "
+                "If its last row is the padding prompt's, add --add-padding."
+            )
+        return cls(names, embeddings)
+
+    def require_width(self, width: int, model: str) -> None:
+        if self.embeddings.shape[1] != width:
+            raise EdgecalError(
+                f"{model} takes text embeddings {width} wide, and these are {self.embeddings.shape[1]} wide. "
+                "Use the text model that it was trained with: CLIP ViT-B/32 gives 512, and ViT-L/14 768."
+            )
+
+    def bind(self, weights: str) -> str:
+        """The hash of a detector's weights together with all that decides what a name means to it."""
+        meaning = self.tower.digest.encode() if self.tower else self.embeddings.tobytes()
+        return hashlib.sha256(weights.encode() + meaning).hexdigest()
+
+
+@dataclass(frozen=True)
+class OpenVocabulary:
+    """How a source's scores depend on its prompts."""
+
+    layout: Callable[[int], Layout]
+    """The detector for that many prompts, with their embeddings as a second input, TEXT."""
+    prompts: Prompts
+    weights: str
+    """The hash of the detector alone."""
+    prompts_interact: bool
+    fixed_count: int | None = None
+    """The only count of prompts that the graph takes, if it has one built in."""
+
+    @property
+    def embeddings(self) -> np.ndarray:
+        return self.prompts.embeddings
+
+    @property
+    def width(self) -> int:
+        return self.embeddings.shape[1]
+
+    @property
+    def encoder(self) -> Callable[[], bytes] | None:
+        """What makes the text encoder's file, unless the embeddings were given."""
+        return self.prompts.tower.encoder if self.prompts.tower else None
+
+    @property
+    def encoder_hash(self) -> str | None:
+        return self.prompts.tower.digest if self.prompts.tower else None
+
+    def graph(self, prompts: int) -> onnx.ModelProto:
+        return simplify(self.layout(prompts).model)
+
+    def fixed(self, embeddings: np.ndarray) -> Layout:
+        """The detector with these embeddings built in."""
+        layout, graph = self.layout(len(embeddings)), Builder()
+        graph.constants.append(numpy_helper.from_array(embeddings.astype(np.float32), TEXT))
+        model = rebuild(layout.model, graph, inputs=layout.model.graph.input[:1])
+        return replace(layout, model=simplify(model))
 
 
 @dataclass(frozen=True)
@@ -26,78 +107,15 @@ class Source:
     layout: Layout
     identity: Identity
     """At the size that the source graph runs at."""
+    text: OpenVocabulary | None = None
+    """None if the prompts are built in for good."""
 
-
-def given_names(options: GraphOptions) -> tuple[str, ...] | None:
-    if options.classes is None:
-        return None
-    return read_classes(options.classes) + (PADDING,) * bool(options.add_padding)
-
-
-def read_source(model: onnx.ModelProto, path: PathLike, options: GraphOptions) -> Source:
-    stored = names_in_metadata({entry.key: entry.value for entry in model.metadata_props})
-    names = given_names(options) or stored
-    if names is None:
-        raise EdgecalError(
-            f"{path} does not name its classes. Give them in order with --classes: a list, a text file, "
-            "a JSON file of prompts, or 'coco'."
+    def with_embeddings(self, names: tuple[str, ...], embeddings: np.ndarray) -> "Source":
+        """The same open-vocabulary detector with other prompts."""
+        assert self.text is not None
+        text = replace(
+            self.text, prompts=replace(self.text.prompts, names=tuple(names), embeddings=embeddings)
         )
-    digest = weights_hash(model)
-    model = rebuild(cut_before_nms(model), inputs=_true_inputs(model))
-    image, *others = sorted(model.graph.input, key=lambda info: len(dimensions(info)) != 4)
-    shape = dimensions(image)
-    is_float = image.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
-    if len(shape) != 4 or shape[0] > 1 or shape[1] not in (0, 3) or not is_float:
-        raise EdgecalError(
-            f"Expected a float32 image input of shape (1, 3, height, width); {path} takes "
-            f"{onnx.helper.printable_type(image.type)}. Export it in FP32 with batch 1; "
-            "--precision and --batch do the rest."
-        )
-    size = (shape[2], shape[3]) if all(shape[2:]) else options.input_size or _USUAL_SIZE
-    if others or options.text_embeddings is not None:
-        embeddings = _text_embeddings(others, options.text_embeddings, len(names), path)
-        model.graph.initializer.append(numpy_helper.from_array(embeddings, others[0].name))
-        digest = hashlib.sha256(digest.encode() + embeddings.tobytes()).hexdigest()
-    model = rebuild(
-        model,
-        inputs=[tensor_info(image.name, (1, 3, *size))],
-        outputs=[end.name for end in model.graph.output],
-    )
-    try:
-        model = simplify(
-            version_converter.convert_version(model, OPSET) if opset_of(model) < OPSET else model
-        )
-    except Exception as error:  # Neither library's errors share another base class.
-        raise EdgecalError(f"ONNX Runtime cannot load {path}: {error}") from error
-    layout = recognise(model, pattern_frames(*size)[0].transpose(2, 0, 1)[None].astype(np.float32) / 255)
-    vocabulary = fit_to_outputs(names, layout.classes, path)
-    return Source(layout, Identity(digest, vocabulary, size, layout.preprocessing, options.budget()))
-
-
-def _true_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """Old exporters list every weight as an input too."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [info for info in model.graph.input if info.name not in weights]
-
-
-def _text_embeddings(
-    inputs: list[onnx.ValueInfoProto], file: PathLike | None, classes: int, path: PathLike
-) -> np.ndarray:
-    if len(inputs) != 1 or file is None:
-        extra = ", ".join(info.name for info in inputs) or "nothing"
-        raise EdgecalError(
-            f"Besides the image, {path} takes {extra}. "
-            "--text-embeddings FILE.npy fills exactly one such input."
-        )
-    try:
-        embeddings = np.load(file, allow_pickle=False).astype(np.float32)
-    except (OSError, ValueError, EOFError, AttributeError) as error:
-        raise EdgecalError(f"Cannot read the text embeddings {file} as a .npy array: {error}") from error
-    *batch, rows, width = dimensions(inputs[0])
-    expected = (rows or classes, width or embeddings.shape[-1])
-    if embeddings.shape not in (expected, (1, *expected)) or not np.isfinite(embeddings).all():
-        raise EdgecalError(
-            f"Expected finite text embeddings of shape {expected}, one row per class name; {file} has "
-            f"{embeddings.shape}. If its last row is the padding prompt, add --add-padding."
-        )
-    return embeddings.reshape(*[1] * len(batch), *expected)
+        weights = text.prompts.bind(text.weights)
+        identity = msgspec.structs.replace(self.identity, weights=weights, vocabulary=tuple(names))
+        return Source(text.fixed(embeddings), identity, text)

@@ -3,14 +3,17 @@
 import ast
 import csv
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
+from zipfile import BadZipFile
 
 import msgspec
+import numpy as np
 
 from edgecal.runtime.common.files import PathLike, decode_json, read_text
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.identity import is_padding
+from edgecal.runtime.formats.identity import is_padding, name_key
 
 Classes = Sequence[str] | PathLike
 
@@ -24,11 +27,16 @@ _COCO = (
     "hair drier,toothbrush"
 )
 PADDING = " "
+_MOST_LISTED = 8
+_NEW_PROMPTS = (
+    "To detect other things, start from the checkpoint (.pt or .pth), where --classes sets the prompts."
+)
 
 
 class _Category(msgspec.Struct):
     id: int
     name: str
+    supercategory: str | None = None
 
 
 class _Categories(msgspec.Struct):
@@ -36,15 +44,21 @@ class _Categories(msgspec.Struct):
 
 
 def read_classes(classes: Classes) -> tuple[str, ...]:
-    """Names from a list, `a,b,c`, `coco`, a text file with one per line, or a JSON file of prompts."""
+    """Names from a list, `a,b,c`, `coco`, or a file: text, CSV, a data set's YAML, prompts or COCO labels."""
     if isinstance(classes, str | os.PathLike):
         text = os.fspath(classes)
         if text.lower().endswith(".json"):
             names = _from_json(text)
+        elif text.lower().endswith((".yaml", ".yml")):
+            names = _from_yaml(text)
+        elif text.lower().endswith(".csv"):
+            names = _from_csv(text)
         elif text.lower().endswith((".txt", ".names")) or os.path.isfile(text):  # noqa: PTH113
             names = read_text(text, "class list").strip().splitlines()
         else:
-            names = next(csv.reader([_COCO if text == "coco" else text], skipinitialspace=True), [])
+            names = next(_rows([_COCO if text == "coco" else " ".join(text.splitlines())], "--classes"), [])
+            # A comma at the end is a slip of the keyboard; a blank after it is the padding prompt.
+            names = names[:-1] if text.endswith(",") else names
     else:
         names = list(classes)
     if all(map(is_padding, names)):
@@ -52,35 +66,116 @@ def read_classes(classes: Classes) -> tuple[str, ...]:
     return tuple(name.strip() or PADDING for name in names)
 
 
+def with_padding(names: tuple[str, ...]) -> tuple[str, ...]:
+    return names if is_padding(names[-1]) else (*names, PADDING)
+
+
+def ordered_names(names: object) -> tuple[str, ...] | None:
+    """From a list of names, or a dictionary from index to name. None for anything else."""
+    try:
+        ordered = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
+    except (ValueError, TypeError):
+        return None
+    if isinstance(ordered, list | tuple) and ordered and all(isinstance(x, str | int) for x in ordered):
+        return tuple(map(str, ordered))
+    return None
+
+
 def names_in_metadata(metadata: Mapping[str, str]) -> tuple[str, ...] | None:
     """Ultralytics stores the `str()` of a dictionary from index to name."""
     try:
-        names = ast.literal_eval(metadata["names"])
-        ordered = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-        return tuple(map(str, ordered))
-    except (KeyError, ValueError, SyntaxError, TypeError, RecursionError):
+        return ordered_names(ast.literal_eval(metadata["names"]))
+    except (KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
 
 
-def fit_to_outputs(names: tuple[str, ...], outputs: int, model: PathLike) -> tuple[str, ...]:
-    """The official exporter's --add-padding appends a blank prompt that its class file lacks."""
+def check_count(names: tuple[str, ...], outputs: int, model: PathLike) -> None:
+    if len(names) == outputs:
+        return
     if len(names) + 1 == outputs and not is_padding(names[-1]):
+        # The official exporter's --add-padding appends a blank prompt that its class file lacks.
+        advice = "If it was exported with a padding prompt, add --add-padding."
+    elif len(names) - 1 == outputs and is_padding(names[-1]):
+        advice = "The last of them is the blank padding prompt, which this model lacks: leave it out."
+    else:
+        advice = f"Give --classes the prompts that it was exported with, in order. {_NEW_PROMPTS}"
+    raise EdgecalError(
+        f"{Path(model).name} scores {outputs} classes, but {len(names)} names were given. {advice}"
+    )
+
+
+def check_same_names(given: tuple[str, ...], stored: tuple[str, ...], model: PathLike) -> None:
+    """A graph's prompts are built in, so other names would only relabel what it finds."""
+    for index, (new, old) in enumerate(zip(given, stored, strict=False)):
+        # Ultralytics numbers the classes of a model that has no names.
+        is_placeholder = old in (str(index), f"class{index}")
+        if not (is_placeholder or is_padding(new) or name_key(new) == name_key(old)):
+            listed = ", ".join(stored[:_MOST_LISTED]) + (", ..." if len(stored) > _MOST_LISTED else "")
+            raise EdgecalError(
+                f"{Path(model).name} detects its own classes ({listed}), so --classes would only give what "
+                f"it finds as {old!r} the name {new!r}. {_NEW_PROMPTS} To keep these classes, leave "
+                "--classes out; to relabel them on purpose, add --rename-classes."
+            )
+
+
+def read_embeddings(path: PathLike) -> np.ndarray:
+    """A .npy file as (prompts, width)."""
+    try:
+        # Mapped, so that a false shape in its header allocates nothing.
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        if array.dtype.kind not in "fiu":
+            raise ValueError(f"it holds {array.dtype}")
+    except (OSError, ValueError, EOFError, AttributeError, SyntaxError, TokenError, BadZipFile) as error:
         raise EdgecalError(
-            f"{Path(model).name} scores {outputs} classes, but {len(names)} names were given. "
-            "If it was exported with a padding prompt, add --add-padding."
-        )
-    if len(names) != outputs:
+            f"Cannot read the text embeddings {path} as one array of numbers ({error}). "
+            "Save them with numpy.save."
+        ) from error
+    rows = np.array(array[0] if array.ndim == 3 and len(array) == 1 else np.atleast_2d(array), np.float32)
+    if rows.ndim != 2 or not np.isfinite(rows).all():
         raise EdgecalError(
-            f"{Path(model).name} scores {outputs} classes, but {len(names)} names were given. "
-            "Give --classes the prompts that it was exported with, in order."
+            f"Expected finite text embeddings, one row per prompt; {path} has the shape {array.shape}"
+            f"{'' if rows.ndim != 2 else ' and holds NaN or infinity'}."
         )
-    return names
+    return rows
+
+
+def _rows(lines: Iterable[str], what: str) -> Iterator[list[str]]:
+    try:
+        yield from csv.reader(lines, skipinitialspace=True)
+    except csv.Error as error:
+        raise EdgecalError(f"Cannot read the names in {what}: {error}.") from error
+
+
+def _from_csv(path: str) -> list[str]:
+    rows = [row for row in _rows(read_text(path, "class list").splitlines(), path) if any(row)]
+    if len(rows) > 1 and any(len(row) > 1 for row in rows):
+        raise EdgecalError(f"{path} is a table. Expected the class names alone, in one row or one column.")
+    return [name for row in rows for name in row if name]
+
+
+def _from_yaml(path: str) -> list[str]:
+    import yaml
+
+    try:
+        # Every value stays text, so a class may be called "no" or "007".
+        document = yaml.load(read_text(path, "class list"), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise EdgecalError(f"The class list {path} is not valid YAML: {error}") from error
+    names = ordered_names(document.get("names") if isinstance(document, dict) else document)
+    if names is None:
+        raise EdgecalError(
+            f"Expected {path} to list the classes under 'names', as Ultralytics' data.yaml does."
+        )
+    return list(names)
 
 
 def _from_json(path: str) -> list[str]:
     schema: type = list[str | list[str]] | _Categories  # type: ignore[assignment]
     found: list[str | list[str]] | _Categories = decode_json(read_text(path, "class list"), schema, path)
     if isinstance(found, _Categories):
-        return [category.name for category in sorted(found.categories, key=lambda category: category.id)]
+        # Roboflow lists the project's own name first, as the parent of the real classes.
+        parents = {x.supercategory for x in found.categories if x.supercategory != "none"}
+        real = [x for x in found.categories if not (x.supercategory == "none" and x.name in parents)]
+        return [category.name for category in sorted(real, key=lambda category: category.id)]
     # The official files list each class's synonyms, and the model is prompted with the first.
     return [entry if isinstance(entry, str) else next(iter(entry), PADDING) for entry in found]

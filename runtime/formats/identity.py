@@ -11,9 +11,11 @@ from edgecal.runtime.errors import EdgecalError
 
 # TensorRT's TopK stops here.
 MAX_CANDIDATES = 3840
+# In a template, this stands for the class name.
+NAME = "NAME"
 
 
-class Budget(msgspec.Struct, frozen=True):
+class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Which (anchor, class) pairs enter NMS, and how many leave it."""
 
     floor: float = defaults.FLOOR
@@ -33,16 +35,23 @@ class Budget(msgspec.Struct, frozen=True):
             )
 
 
-class Preprocessing(msgspec.Struct, frozen=True):
-    """How a frame reaches the source network. The host letterboxes; the graph does the rest."""
+class Preprocessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a frame reaches the source network. The host resizes; the graph does the rest."""
 
     channels: Literal["rgb", "bgr"] = "rgb"
     divisor: float = 255.0
-    placement: Literal["centre", "corner"] = "centre"
+    placement: Literal["centre", "corner", "stretch"] = "centre"
+    """A letterbox with the frame in its centre or top left corner, or the frame stretched to the input."""
     padding: int = 114
+    interpolation: Literal["linear", "bicubic"] = "linear"
+    """OpenCV's bilinear filter, or Pillow's bicubic one, which also smooths when it shrinks."""
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """Subtracted after the division, per channel, in the order of `channels`."""
+    deviation: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    """Divides last. A float input of an exported model comes before both mean and deviation."""
 
 
-class Identity(msgspec.Struct, frozen=True):
+class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     weights: str
     """SHA-256 of the source graph's weights."""
     vocabulary: tuple[str, ...]
@@ -53,11 +62,15 @@ class Identity(msgspec.Struct, frozen=True):
     budget: Budget = Budget()
     int8_ranges: str | None = None
     """SHA-256 of the quantisation ranges. FP32 and FP16 have none, so they share calibrators."""
+    template: str = NAME
+    """What the text encoder reads for a class, with NAME in the place of its name."""
 
     @property
     def decode_size(self) -> int:
         """The long side down to which a large JPEG may be decoded without a visible loss."""
-        return max(self.input_size) * 3 // 2
+        enough = max(self.input_size) * 3 // 2
+        # Stretched, the short side must fill the input too; this allows for frames up to 2:1.
+        return 2 * enough if self.preprocessing.placement == "stretch" else enough
 
     def differences(self, other: "Identity") -> list[str]:
         """Name each field in which `other` differs from this identity, with both values."""
@@ -66,7 +79,9 @@ class Identity(msgspec.Struct, frozen=True):
             found.append(vocabulary_difference(self.vocabulary, other.vocabulary))
         for name in self.__struct_fields__:
             ours, theirs = getattr(self, name), getattr(other, name)
-            if ours != theirs and name != "vocabulary":
+            if ours != theirs and name == "template":
+                found.append(f"template: expected {ours!r}, got {theirs!r}")
+            elif ours != theirs and name != "vocabulary":
                 found.append(f"{name.replace('_', ' ')}: expected {_brief(ours)}, got {_brief(theirs)}")
         return found
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from edgecal.runtime.formats.identity import Identity
+from edgecal.runtime.formats.identity import Identity, Preprocessing
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Placement:
     @classmethod
     def of(cls, frame_width: int, frame_height: int, identity: Identity) -> "Placement":
         full_height, full_width = identity.input_size
+        if identity.preprocessing.placement == "stretch":
+            return cls(frame_width, frame_height, 0, 0, full_width, full_height)
         scale = min(full_width / frame_width, full_height / frame_height)
         width, height = max(round(frame_width * scale), 1), max(round(frame_height * scale), 1)
         centred = identity.preprocessing.placement == "centre"
@@ -31,6 +33,12 @@ class Placement:
     @property
     def content(self) -> np.ndarray:
         return np.array([self.left, self.top, self.left + self.width, self.top + self.height], np.float32)
+
+    @property
+    def long_side(self) -> float:
+        """What divides the root of a box's area in the input's pixels to give its size within the frame."""
+        area_ratio = (self.width * self.height) / (self.frame_width * self.frame_height)
+        return max(self.frame_width, self.frame_height) * area_ratio**0.5
 
     def to_frame(self, xyxy: np.ndarray) -> np.ndarray:
         origin = np.array([self.left, self.top] * 2, np.float32)
@@ -61,9 +69,17 @@ def letterbox(
     at = Placement.of(width, height, identity)
     image = np.full((1, *identity.input_size, 3), identity.preprocessing.padding, np.uint8)
     if pixels.shape[:2] != (at.height, at.width):
-        pixels = cv2.resize(pixels, (at.width, at.height), interpolation=cv2.INTER_LINEAR)
+        pixels = _resized(pixels, (at.width, at.height), identity.preprocessing)
     image[0, at.top : at.top + at.height, at.left : at.left + at.width] = pixels
     return Letterboxed(image, at)
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, int], preprocessing: Preprocessing) -> np.ndarray:
+    if preprocessing.interpolation == "linear":
+        return cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)
+    from PIL import Image
+
+    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
 
 
 def as_float_input(image: np.ndarray, identity: Identity) -> np.ndarray:

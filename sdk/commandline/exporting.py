@@ -1,39 +1,56 @@
 """`export`, and the options that shape a graph."""
 
-from typing import Any
+from typing import TYPE_CHECKING, get_args
 
+from edgecal.runtime.common import defaults
+from edgecal.runtime.formats.targets import DEFAULT_PRECISION, DEFAULT_TARGET, PROFILES, Precision
 from edgecal.sdk.commandline.common import (
     CALIBRATOR,
     JSON,
     MODEL,
+    OVERWRITE,
     SIZE,
-    call,
     choice,
     command,
     flag,
     option,
     output,
-    show_report,
+    show,
     together,
 )
 
-GRAPH = together(
-    choice("--target", "[cpu]", "cpu", "tensorrt", "openvino"),
-    choice("--precision", "[fp32]", "fp32", "fp16", "int8"),
-    option("--classes", "The model's prompts in order: a,b,c, a text or JSON file, or coco."),
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from edgecal.sdk.commands.exporting import ExportKeywords
+
+_PROMPTS = together(
+    option("--classes", "The prompts in order: a,b,c, a text, YAML or JSON file, or coco."),
+    option("--max-prompts", "Let the prompts change on the device, up to this many.", int),
+    option("--template", "What the text encoder reads, such as 'a photo of a NAME'. [the model's]"),
+    option("--text-model", "CLIP's folder or hub name, where a checkpoint needs it.", metavar="NAME"),
+    option("--text-embeddings", "A .npy file with a row per prompt, instead of CLIP.", metavar="FILE"),
     flag("--add-padding", "The model has a blank padding prompt after --classes."),
-    option("--text-embeddings", "A .npy file for a model that takes text as an input.", metavar="FILE"),
+    flag("--no-padding", "Do not add the padding prompt to an official .pth checkpoint."),
+    flag("--rename-classes", "Let --classes relabel the classes that are built into a graph."),
+)
+GRAPH = together(
+    choice("--target", f"What will run the model. [{DEFAULT_TARGET}]", *PROFILES),
+    choice("--precision", f"Of the network. [{DEFAULT_PRECISION}]", *get_args(Precision)),
+    _PROMPTS,
     option("--input-size", "The network's input, in multiples of 32. [the model's]", SIZE),
-    option("--floor", "The lowest raw score that enters NMS. [0.001]", float),
-    option("--candidates", "How many (anchor, class) pairs enter NMS. [1024]", int),
-    option("--nms-iou", "[0.7]", float),
-    option("--survivors", "How many boxes leave NMS. [300]", int),
-    option("--nms-rounds", "Rounds of the tensorrt target's NMS per run. [12]", int),
+    option("--floor", f"The lowest raw score that enters NMS. [{defaults.FLOOR}]", float),
+    option("--candidates", f"How many (anchor, class) pairs enter NMS. [{defaults.CANDIDATES}]", int),
+    option("--nms-iou", f"The overlap at which NMS drops a box. [{defaults.NMS_IOU}]", float),
+    option("--survivors", f"How many boxes leave NMS. [{defaults.SURVIVORS}]", int),
+    option("--nms-rounds", f"Rounds of the tensorrt target's NMS per run. [{defaults.NMS_ROUNDS}]", int),
 )
 FROZEN = together(
     flag("--frozen", "Make the image the only input, for trtexec, DeepStream and Triton."),
     option("--frame-size", "Frozen: the camera's frames. [the input size]", SIZE),
-    option("--threshold", "Frozen: the threshold to build in. [0.25]", metavar="NUMBER|NAME"),
+    option(
+        "--threshold", f"Frozen: the threshold to build in. [{defaults.THRESHOLD}]", metavar="NUMBER|NAME"
+    ),
     option("--batch", "Frozen: frames per run. [1]", int),
     choice(
         "--input-format",
@@ -48,10 +65,34 @@ FROZEN = together(
 @together(MODEL, output("The exported model."), CALIBRATOR)
 @option("--regressor", "Carry this regressor, so that the model can adapt.", metavar="FILE")
 @option("--images", "Your images or data set, for INT8's ranges and for verify.", metavar="SOURCE")
-@together(GRAPH, FROZEN, flag("--no-calibration", "Leave the calibration out, for bench --baseline."), JSON)
-def export(as_json: bool = False, **options: Any) -> None:
-    """Write one ONNX file: frame in, calibrated detections out."""
-    show_report(call("sdk.export", options), as_json)
+@together(GRAPH, FROZEN, flag("--no-calibration", "Leave the calibration out, for bench --baseline."))
+@together(OVERWRITE, JSON)
+def export(
+    model: str,
+    output: str,
+    calibrator: str | None = None,
+    regressor: str | None = None,
+    images: str | None = None,
+    overwrite: bool = False,
+    as_json: bool = False,
+    **options: "Unpack[ExportKeywords]",
+) -> None:
+    """Write one ONNX file: frame in, calibrated detections out.
+
+    MODEL is an ONNX file, a checkpoint (.pt or .pth), or OWL-ViT's folder or hub name.
+    """
+    from edgecal.sdk.commands import exporting
+
+    result = exporting.export(
+        model,
+        output,
+        calibrator=calibrator,
+        regressor=regressor,
+        images=images,
+        overwrite=overwrite,
+        **options,
+    )
+    show(result, exporting.render_export, as_json)
 
 
 COMMANDS = (export,)

@@ -1,0 +1,1 @@
+"""Reading weights without PyTorch, and without running anything that a file names."""
