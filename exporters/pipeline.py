@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from dataclasses import replace as replace_option
@@ -50,8 +50,6 @@ class Built(Exported):
 
     source_size: tuple[int, int]
     """The input size before any resizing."""
-    encoder: Callable[[], bytes] | None = None
-    """With live prompts, what gives the text encoder's file."""
 
 
 @dataclass(frozen=True)
@@ -124,8 +122,7 @@ def build_graph(
         frames = _letterboxed(spread(images, RANGE_FRAMES if options.precision == "int8" else 4), identity)
         exact, exported = exported, assemble(source, head, identity, options, frames)
         check_close(exported, exact, frames[:4] or check_frames(identity))
-    encoder = source.text.encoder if source.text and exported.spec.prompts else None
-    return Built(exported.model, exported.spec, source_size=own_size, encoder=encoder)
+    return Built(exported.model, exported.spec, exported.encoder, source_size=own_size)
 
 
 def _refuse_early(
@@ -171,7 +168,7 @@ def _files_in(*folders: PathLike | None) -> list[Path]:
 
 
 def write_model(
-    exported: Built,
+    exported: Exported,
     output: ModelFiles,
     *,
     calibrator: Calibrator | None = None,
@@ -216,7 +213,7 @@ def write_model(
 
 
 @contextmanager
-def temporary_export(exported: Built) -> Iterator[Path]:
+def temporary_export(exported: Exported) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         write_model(exported, ModelFiles(Outputs().claim(Path(folder, "model.onnx"), kinds.MODEL)))
         yield Path(folder, "model.onnx")
@@ -239,4 +236,4 @@ def _as_exported(model: onnx.ModelProto, spec: ModelSpec, options: GraphOptions,
     spec.refuse_changes(options.given(), str(path))
     beside = encoder_path(path)
     encoder = partial(read_bytes, beside, "text encoder") if spec.prompts and beside.is_file() else None
-    return Built(model, spec, source_size=spec.identity.input_size, encoder=encoder)
+    return Built(model, spec, encoder, source_size=spec.identity.input_size)

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 from edgecal.exporters.graph.builder import IR_VERSION, Builder, tensor_info
-from edgecal.runtime.backends.ort import open_session
+from edgecal.runtime.backends.ort import load_onnxruntime, open_session
 
 # A constant that shapes depend on, such as a list of split sizes, is no longer than this.
 _MOST_SHAPE_VALUES = 1024
@@ -184,6 +183,7 @@ def rebuild(
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
     """Fold constants and batch norms, by the rewrites that ONNX Runtime applies on any hardware."""
+    onnxruntime = load_onnxruntime()
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4

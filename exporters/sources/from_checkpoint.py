@@ -111,4 +111,12 @@ def _layout(network: Network, preprocessing: Preprocessing, size: tuple[int, int
     graph.output(SCORES, graph.value(CLASS_LOGITS).op("Sigmoid"), (anchors, prompts))
     graph.output(BOXES, boxes, (anchors, 4))
     model = standardise(graph.model(), preprocessing)
-    return Layout(network.name, model, grid, anchors, prompts, preprocessing, has_logits=True)
+    return Layout(
+        network.name,
+        model,
+        grid if network.has_grid else None,
+        anchors,
+        prompts,
+        preprocessing,
+        has_logits=True,
+    )

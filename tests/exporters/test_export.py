@@ -6,9 +6,10 @@ import pytest
 from support import DEMO_MODEL, as_rows, assert_same, frame, source_detections
 
 from edgecal import sdk
-from edgecal.exporters.tail import sparse_head
+from edgecal.exporters.tail import cpu_candidates
 from edgecal.runtime import Calibrator, Detector, EdgecalError, Run
 from edgecal.runtime.calibration.tables import sigmoid
+from edgecal.runtime.formats.spec import CALIBRATION_NODES
 from edgecal.runtime.frames.letterbox import as_float_input, letterbox
 from edgecal.sdk.methods import METHODS
 
@@ -59,8 +60,8 @@ def test_node_names_do_not_matter(tmp_path, calibrator):
 
 
 def test_a_wrong_rewrite_is_caught_before_anything_is_written(tmp_path, monkeypatch):
-    honest = sparse_head.expected_distances
-    monkeypatch.setattr(sparse_head, "expected_distances", lambda *arguments: honest(*arguments) * 1.01)
+    honest = cpu_candidates.expected_distances
+    monkeypatch.setattr(cpu_candidates, "expected_distances", lambda *arguments: honest(*arguments) * 1.01)
     with pytest.raises(EdgecalError, match="failed its check"):
         sdk.export(DEMO_MODEL, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
@@ -101,13 +102,13 @@ def test_a_frozen_model_needs_only_the_image(tmp_path, calibrated, calibrator, t
             call()
 
 
-def test_fp16_shares_the_calibrator_and_keeps_the_tail_in_fp32(tmp_path, calibrated, calibrator):
+def test_fp16_shares_the_calibrator_and_calibrates_in_fp32(tmp_path, calibrated, calibrator):
     half = exported(DEMO_MODEL, tmp_path, target="tensorrt", precision="fp16", calibrator=calibrator)
     graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
     halves = {x.name for x in graph.value_info if x.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
     assert all(node.output[0] in halves for node in graph.node if node.op_type == "Conv")
     assert not any(
-        halves & {*node.input, *node.output} for node in graph.node if node.name.startswith("edgecal/tail")
+        halves & {*node.input, *node.output} for node in graph.node if node.name.startswith(CALIBRATION_NODES)
     )
     assert half(frame(), 0.5).confidence == pytest.approx(
         Detector(calibrated)(frame(), 0.5).confidence, abs=0.02
