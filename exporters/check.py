@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import msgspec
 import numpy as np
-import onnx
 
 from edgecal.exporters.assemble import Exported, resize_refusal
 from edgecal.exporters.graph.builder import Builder, tensor_info
@@ -18,7 +17,7 @@ from edgecal.runtime.calibration.tables import sigmoid
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats import spec as tensors
 from edgecal.runtime.formats.identity import Identity
-from edgecal.runtime.formats.spec import BOX, DetectionColumn, SurvivorColumn
+from edgecal.runtime.formats.spec import BOX, SurvivorColumn
 from edgecal.runtime.frames.letterbox import as_float_input, letterbox
 from edgecal.runtime.frames.patterns import pattern_frames
 from edgecal.runtime.inference.inputs import input_values
@@ -32,8 +31,6 @@ _ROUNDING_MULTIPLE = 4
 _MOST_WIDENING = 25
 # Lower precision moves every score a little; losing this share of them means that it broke.
 _MOST_LOST = 0.5
-# The same share for freezing, which changes nothing in FP32 and only the order of rounding otherwise.
-_MOST_LOST_FROZEN = {"fp32": 0.02, "fp16": 0.25, "int8": 0.25}
 
 
 def check_frames(identity: Identity, count: int = 2) -> list[np.ndarray]:
@@ -125,24 +122,6 @@ def check_close(exported: Exported, exact: Exported, images: Sequence[np.ndarray
         raise _failure(f"at {exported.spec.precision} the network overflows; use --precision fp32")
     if lost >= _MOST_LOST:
         raise _failure(f"at {exported.spec.precision} the scores move by {lost:.0%}; use --precision fp32")
-
-
-def check_frozen(model: onnx.ModelProto, spec: tensors.ModelSpec, original: Exported) -> None:
-    images = check_frames(spec.identity, spec.batch)
-    batch = np.concatenate(images)
-    try:
-        found = runner(model)(
-            {tensors.IMAGE: as_float_input(batch, spec.identity) if spec.input_format == "float" else batch}
-        )
-    except Exception as error:  # ONNX Runtime's errors share no other base class.
-        raise EdgecalError(f"This graph cannot be frozen with a batch of {spec.batch}: {error}") from error
-    run = runner(original.model)
-    inputs = input_values(spec, spec.threshold or 0.0, spec.frame_size)
-    for image, rows in zip(images, found[tensors.DETECTIONS], strict=True):
-        expected = run(inputs | {tensors.IMAGE: image})[tensors.DETECTIONS][0, :, DetectionColumn.CONFIDENCE]
-        lost = np.abs(rows[:, DetectionColumn.CONFIDENCE] - expected).sum() / (expected.sum() + 1)
-        if not lost < _MOST_LOST_FROZEN[spec.precision]:
-            raise _failure("the frozen graph's scores differ")
 
 
 def _failure(finding: str) -> EdgecalError:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict, get_args
 
-from edgecal.exporters.sources.vocabulary import Classes
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import NAME, Budget
 from edgecal.runtime.formats.targets import DEFAULT_TARGET, PROFILES, Precision, Profile, Target
+from edgecal.runtime.formats.vocabulary import Classes
 
 MAX_INPUT_SIDE = 4096
 MAX_PROMPTS = 4096

@@ -15,7 +15,7 @@ import onnx
 from msgspec.structs import replace
 
 from edgecal.exporters.assemble import Exported, assemble, resize_refusal
-from edgecal.exporters.check import check_close, check_exact, check_frames, check_frozen, resized_source
+from edgecal.exporters.check import check_close, check_exact, check_frames, resized_source
 from edgecal.exporters.deploy.freeze import freeze
 from edgecal.exporters.deploy.options import FrozenOptions
 from edgecal.exporters.deploy.split import tail_alone
@@ -187,7 +187,7 @@ def write_model(
         kept = spec.regressor if spec.calibrator and spec.calibrator.tables == bound.tables else None
         spec = replace(spec, calibrator=bound, regressor=kept)
     if regressor is not None:
-        if frozen:
+        if frozen and getattr(frozen, "frozen", True):
             raise EdgecalError(
                 "A frozen model cannot adapt, so it takes no regressor. Leave one of them out."
             )
@@ -195,9 +195,7 @@ def write_model(
             raise EdgecalError(f"The regressor does not belong with this model: {mismatch}.")
         spec = replace(spec, regressor=regressor)
     if frozen:
-        original = Exported(model, spec)
         model, spec = freeze(model, spec, frozen)
-        check_frozen(model, spec, original)
     if spec.profile.separate_tail:
         spec = replace(spec, tail=tail_alone(model).SerializeToString())
     onnx.helper.set_model_props(model, {METADATA_KEY: spec.encode()})

@@ -16,11 +16,12 @@ from edgecal.exporters.sources.from_graph import read_graph
 from edgecal.exporters.sources.layouts import BOXES, CLASS_LOGITS, SCORES, Grid, Layout, standardise
 from edgecal.exporters.sources.loading import export_with_ultralytics
 from edgecal.exporters.sources.source import OpenVocabulary, Prompts, Source
-from edgecal.exporters.sources.vocabulary import read_classes, read_embeddings, with_padding
+from edgecal.exporters.sources.vocabulary import read_embeddings
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import Identity, Preprocessing
 from edgecal.runtime.formats.spec import TEXT
+from edgecal.runtime.formats.vocabulary import read_classes, with_padding
 
 
 def read_checkpoint(name: PathLike, options: GraphOptions) -> Source:

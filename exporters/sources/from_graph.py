@@ -27,6 +27,7 @@ from edgecal.exporters.sources.source import OpenVocabulary, Prompts, Source
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import NAME, Identity
 from edgecal.runtime.formats.spec import TEXT
+from edgecal.runtime.formats.vocabulary import read_classes, with_padding
 from edgecal.runtime.frames.patterns import pattern_frames
 
 _USUAL_SIZE = (640, 640)
@@ -53,13 +54,13 @@ def read_graph(model: onnx.ModelProto, name: str, options: GraphOptions) -> Sour
     stored = vocabulary.names_in_metadata(metadata)
     pose_classes = len(stored) if stored and metadata.get("task") == "pose" else None
     graph = _open(model, name, options, pose_classes)
-    names = stored if options.classes is None else vocabulary.read_classes(options.classes)
+    names = stored if options.classes is None else read_classes(options.classes)
     if names is None:
         raise EdgecalError(
             f"{name} does not name its classes. Give them in order with --classes: a list, a text, YAML "
             "or JSON file, or 'coco'."
         )
-    names = vocabulary.with_padding(names) if options.add_padding else names
+    names = with_padding(names) if options.add_padding else names
     weights, text = weights_hash(model), None
     if graph.text is None:
         layout = _layout(graph, None)

@@ -51,7 +51,7 @@ FROZEN = together(
     option(
         "--threshold", f"Frozen: the threshold to build in. [{defaults.THRESHOLD}]", metavar="NUMBER|NAME"
     ),
-    option("--batch", "Frozen: frames per run. [1]", int),
+    option("--batch", "Frames per run, for several cameras. [1]", int),
     choice(
         "--input-format",
         "Frozen: uint8 BGR NHWC, or float NCHW as the source took. [uint8]",

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from edgecal.exporters.sources.checkpoints.torch_files import Record, Tensor
-from edgecal.exporters.sources.vocabulary import ordered_names
+from edgecal.runtime.formats.vocabulary import ordered_names
 
 # No detector comes near this, and a file whose modules hold each other would never end.
 _MOST_MODULES = 100_000

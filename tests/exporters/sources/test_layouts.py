@@ -12,8 +12,8 @@ from edgecal import sdk
 from edgecal.exporters.graph.builder import Builder, tensor_info
 from edgecal.exporters.graph.editing import Index, rebuild, simplify
 from edgecal.exporters.sources.layouts import Grid
-from edgecal.exporters.sources.vocabulary import read_classes
 from edgecal.runtime import Detector, EdgecalError
+from edgecal.runtime.formats.vocabulary import read_classes
 from edgecal.sdk.demo.scenes import CLASS_NAMES
 
 CENTRES, STRIDES = Grid((256, 256), (8, 16, 32)).anchors()
