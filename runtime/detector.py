@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 import numpy as np
@@ -28,6 +29,7 @@ from edgecal.runtime.inference.runner import FrameResult, Runner
 if TYPE_CHECKING:
     from edgecal.runtime.frames.sources import Source
     from edgecal.runtime.frames.streaming import StreamResult
+    from edgecal.runtime.prompts.switching import AnyPrompts, PromptBook
 
 AnyFrame = Frame | Picture | Letterboxed
 
@@ -39,6 +41,7 @@ class Detector:
         model: The file, or a backend that has opened it.
         backend: What runs the file, if not its own backend.
         threads: The most CPU threads to use.
+        prompts: What to look for in place of the exported classes, as for `set_prompts`.
         monitor: Keep the statistics that `drift` reports.
         adapt: Let the model's regressor correct the scores when the frames have drifted.
 
@@ -52,11 +55,19 @@ class Detector:
         *,
         backend: str | None = None,
         threads: int | None = None,
+        prompts: "AnyPrompts | None" = None,
         monitor: bool = True,
         adapt: bool = False,
     ) -> None:
-        opened = open_backend(model, backend, threads) if isinstance(model, str | os.PathLike) else model
-        self._runner = Runner(opened)
+        if isinstance(model, str | os.PathLike):
+            self._file: Path | None = Path(model)
+            opened = open_backend(model, backend, threads)
+        else:
+            self._file, opened = None, model
+        self._runner, self._threads, self._adapt = Runner(opened), threads, adapt
+        self._book: PromptBook | None = None
+        # The last one loaded, from which each set of prompts takes its own.
+        self._loaded = opened.spec.calibrator
         self.backend = opened.name
         self.spec = opened.spec
         """The model's description, with the prompts and the calibrator that are in use."""
@@ -65,6 +76,8 @@ class Detector:
                 self._require_tables("adapt")
             self._monitor = Monitor(self.spec, adapt) if (monitor or adapt) and not self.spec.frozen else None
             self._use(self.spec)
+            if prompts is not None:
+                self.set_prompts(prompts)
         except BaseException:
             self.close()
             raise
@@ -83,6 +96,16 @@ class Detector:
     def adaptation(self) -> Adaptation:
         """Whether the regressor is correcting the scores, and why."""
         return self._monitor.adaptation if self._monitor else Adaptation(False, "adapting was not asked for")
+
+    @property
+    def files(self) -> list[Path]:
+        """The model, and the files beside it that belong to it."""
+        if self._file is None:
+            return []
+        from edgecal.runtime.engine.description import info_path
+        from edgecal.runtime.formats.text_encoder import encoder_path
+
+        return [path for path in (self._file, info_path(self._file), encoder_path(self._file)) if path.exists()]
 
     @property
     def graph_seconds(self) -> float:
@@ -193,7 +216,8 @@ class Detector:
         """Swap the tables between frames.
 
         Args:
-            calibrator: A calibrator of this detector, or its file.
+            calibrator: A calibrator of this detector, or its file. After `set_prompts`, it may be one
+                for the prompts in use or for the exported ones.
 
         Raises:
             EdgecalError: It is unreadable or belongs to another detector. The old tables keep working.
@@ -201,7 +225,39 @@ class Detector:
         self._require_tables("load another calibrator")
         loaded = load_calibrator(calibrator)
         with self._runner.lock:
-            self._use(replace(self.spec, calibrator=loaded.bound_to(self.spec.identity)))
+            exported = self._runner.spec.identity
+            if loaded.identity == exported != self.spec.identity:
+                from edgecal.runtime.prompts.switching import carried_over
+
+                self._use(replace(self.spec, calibrator=carried_over(loaded, self.spec)))
+            else:
+                loaded = loaded.bound_to(self.spec.identity)
+                self._use(replace(self.spec, calibrator=loaded))
+            self._loaded = loaded
+
+    def set_prompts(self, prompts: "AnyPrompts") -> None:
+        """Change what a model that was exported with `max_prompts` looks for, between frames.
+
+        Kept prompts keep their calibration. New ones get the shared curve and are marked as estimated.
+
+        Args:
+            prompts: Names, as a list or as text with commas between; a text file of them; a file from
+                `edgecal encode`; or `Prompts`. Only names that are new need the text encoder.
+
+        Raises:
+            EdgecalError: The model's prompts are fixed, there are too many, or the text encoder is
+                needed and missing. The old prompts keep working.
+        """
+        from edgecal.runtime.prompts.switching import PromptBook
+
+        self._book = self._book or PromptBook(self._runner.spec, self._file, self._threads)
+        # Other threads' frames go on while the words are encoded.
+        embedded = self._book.embed(prompts)
+        with self._runner.lock:
+            spec = self._book.spec_for(embedded, self._loaded)
+            if self._monitor and spec.identity != self.spec.identity:
+                self._monitor = Monitor(spec, self._adapt)
+            self._use(spec)
 
     def close(self) -> None:
         """Release the backend. Leaving a `with` block does the same."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.common.files import decode_versioned
@@ -94,6 +95,9 @@ class LivePrompts(msgspec.Struct, frozen=True, kw_only=True):
     """The hash of the text encoder's weights. None if the embeddings came from a file."""
     interact: bool
     """Whether one prompt moves the scores of the others."""
+
+    def rows(self, prompts: int) -> np.ndarray:
+        return np.frombuffer(self.embeddings, "<f4").reshape(prompts, -1)
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -73,6 +73,7 @@ class Ensemble:
                     )
             self.close = opened.pop_all().close
         self.backend = self._members[0].backend
+        self.files = [Path(path), *(file for member in self._members for file in member.files)]
         self._decode_size = max(member.spec.identity.decode_size for member in self._members)
 
     def __call__(

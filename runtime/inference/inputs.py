@@ -43,7 +43,7 @@ def vocabulary_inputs(spec: ModelSpec) -> Inputs:
     values = table_inputs(tables, spec.class_slots, spec.context)
     if spec.prompts is not None:
         used = len(spec.identity.vocabulary)
-        embeddings = np.frombuffer(spec.prompts.embeddings, "<f4").reshape(used, -1)
+        embeddings = spec.prompts.rows(used)
         # Text attention takes the best match with any prompt, which a repeated prompt cannot change.
         values[tensors.TEXT] = np.pad(embeddings, [(0, spec.class_slots - used), (0, 0)], mode="edge")
         values[tensors.SLOTS_IN_USE] = (np.arange(spec.class_slots) < used).astype(np.float32)
