@@ -18,7 +18,21 @@ VIEWS = {"Identity", "Reshape", "Squeeze", "Unsqueeze"}
 PICKING = {"Gather", "Slice"}
 ELEMENTWISE = {
     *("Abs", "Add", "And", "Cast", "Clip", "Div", "Equal", "Exp", "Greater", "GreaterOrEqual", "HardSigmoid"),
-    *("Less", "Log", "Max", "Min", "Mul", "Not", "Or", "Reciprocal", "Relu", "Sigmoid", "Sqrt", "Sub", "Where"),
+    *(
+        "Less",
+        "Log",
+        "Max",
+        "Min",
+        "Mul",
+        "Not",
+        "Or",
+        "Reciprocal",
+        "Relu",
+        "Sigmoid",
+        "Sqrt",
+        "Sub",
+        "Where",
+    ),
 }
 
 
@@ -70,7 +84,9 @@ def count(path: Path) -> Counter[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path, help="exports for tensorrt; the first is the baseline")
+    parser.add_argument(
+        "models", nargs="+", type=Path, help="exports for tensorrt; the first is the baseline"
+    )
     paths = parser.parse_args().models
     counts = [count(path) for path in paths]
     rows = [[name, *(totals[name] for totals in counts)] for name in ("nodes", "TopKs")]

@@ -15,7 +15,7 @@ from edgecal.exporters.precision.network import Trial, at_precision
 from edgecal.exporters.prompts.live_head import LiveLevel, live_levels
 from edgecal.exporters.rewrites.network import rewrite_network
 from edgecal.exporters.sources.head import Level
-from edgecal.exporters.sources.layouts import BOXES, SCORES, Grid
+from edgecal.exporters.sources.layouts import BOXES, CLASS_LOGITS, SCORES, Grid
 from edgecal.exporters.sources.source import Source
 from edgecal.exporters.tail.candidates import Candidates, Limits, ScoreTable
 from edgecal.exporters.tail.context import FEATURES
@@ -29,8 +29,6 @@ from edgecal.runtime.formats.identity import Identity, is_padding
 from edgecal.runtime.formats.spec import EMPTY, SLOTS_IN_USE, TAIL_NODES, TEXT, LivePrompts, ModelSpec
 from edgecal.runtime.formats.targets import DEFAULT_PRECISION
 from edgecal.runtime.inference.inputs import vocabulary_inputs
-
-CLASS_LOGITS = "edgecal/logits"
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def assemble(
     range_frames: Sequence[np.ndarray] = (),
 ) -> Exported:
     """`range_frames` are the letterboxed images from which INT8 takes its ranges."""
-    profile, prompts = options.profile, _live_prompts(source, getattr(options, "max_prompts", None))
+    profile, prompts = options.profile, _live_prompts(source, options.max_prompts)
     head = _usable_head(source, levels, identity, live=prompts is not None)
     state = (
         "left as it is" if head is None else "folded" if head.levels[0].folded else "linear, no fold needed"
@@ -127,9 +125,7 @@ def _body(
     if spec.prompts and source.text:
         model, feeds = source.text.graph(spec.class_slots), {TEXT: vocabulary_inputs(spec)[TEXT]}
     if head is None:
-        ends = outputs = (
-            [SCORES, BOXES, CLASS_LOGITS] if getattr(source.layout, "has_logits", False) else [SCORES, BOXES]
-        )
+        ends = outputs = [SCORES, BOXES, CLASS_LOGITS] if source.layout.has_logits else [SCORES, BOXES]
     else:
         ends = outputs = head_inputs(head.levels, sparse=not spec.profile.fixed_shapes)
         if spec.precision == "int8":
@@ -158,16 +154,10 @@ def _with_scores(body: onnx.ModelProto, head: _Head | None) -> onnx.ModelProto:
 
 def _from_scores(graph: Builder, source: Source, spec: ModelSpec, limits: Limits) -> Candidates:
     layout = source.layout
-    scores = graph.value(CLASS_LOGITS if getattr(layout, "has_logits", False) else SCORES)
+    scores = graph.value(CLASS_LOGITS if layout.has_logits else SCORES)
     if spec.prompts:
         scores = _slots_in_use(graph, spec).where(scores, EMPTY)
-    table = ScoreTable(
-        scores,
-        getattr(layout, "anchors", 0) or len(layout.grid.anchors()[0]),
-        spec.class_slots,
-        graph.value(BOXES).take,
-        getattr(layout, "has_logits", False),
-    )
+    table = ScoreTable(scores, layout.anchors, spec.class_slots, graph.value(BOXES).take, layout.has_logits)
     return (
         fixed_candidates(table, limits.budget)
         if spec.profile.fixed_shapes

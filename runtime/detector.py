@@ -105,7 +105,9 @@ class Detector:
         from edgecal.runtime.engine.description import info_path
         from edgecal.runtime.formats.text_encoder import encoder_path
 
-        return [path for path in (self._file, info_path(self._file), encoder_path(self._file)) if path.exists()]
+        return [
+            path for path in (self._file, info_path(self._file), encoder_path(self._file)) if path.exists()
+        ]
 
     @property
     def graph_seconds(self) -> float:

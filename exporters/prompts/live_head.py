@@ -36,7 +36,9 @@ class LiveLevel:
 def live_levels(source: Source, head: Sequence[Level]) -> list[LiveLevel] | None:
     """None if the head is not of this kind. `head` is that of the source's own prompts."""
     assert source.text is not None
-    width = source.text.embeddings.shape[1]
+    if source.text.fixed_count is not None:
+        return None
+    width = source.text.width
     probes = np.vstack([np.eye(width), -np.eye(1, width)]).astype(np.float32)
     probed = find_head(source.with_embeddings(tuple(map(str, range(len(probes)))), probes).layout)
     if probed is None:

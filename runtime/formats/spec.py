@@ -146,7 +146,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         fixed |= {"target": self.target, "precision": self.precision, "input_size": self.identity.input_size}
         fixed["no_calibration"] = not self.calibrates
         fixed["max_prompts"] = self.prompts.max_prompts if self.prompts else None
-        fixed["template"] = getattr(self.identity, "template", None)
+        fixed["template"] = self.identity.template
         for name, value in options.items():
             if fixed.get(name) != value:
                 raise EdgecalError(

@@ -72,9 +72,7 @@ def frame_inputs(spec: ModelSpec, placement: Placement) -> Inputs:
         values[tensors.NMS_START] = np.ones((1, budget.candidates), np.float32)
     if spec.version == 1:
         return values
-    values[tensors.LONG_SIDE] = np.array(
-        [getattr(placement, "long_side", max(placement.width, placement.height))], np.float32
-    )
+    values[tensors.LONG_SIDE] = np.array([placement.long_side], np.float32)
     if spec.profile.fixed_shapes:
         values[tensors.GIVEN_PAIRS] = np.full((1, budget.candidates), tensors.NO_PAIR, np.int32)
         values[tensors.GIVEN_SURVIVORS] = np.zeros(1, np.int32)

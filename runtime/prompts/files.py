@@ -34,7 +34,7 @@ class Prompts:
 
     names: tuple[str, ...]
     embeddings: np.ndarray
-    """One row per name. Each is scaled to length 1."""
+    """One row per name."""
     encoder: str | None = None
     """The hash of the text encoder that made them, if it is known."""
     template: str | None = None
@@ -47,16 +47,21 @@ class Prompts:
                 f"Expected one row of numbers for each of {len(self.names)} prompts; the embeddings are "
                 f"{rows.dtype} of shape {rows.shape}."
             )
-        lengths = np.linalg.norm(rows.astype(float), axis=1, keepdims=True)
+        lengths = np.linalg.norm(rows.astype(np.float32), axis=1)
         if not (np.isfinite(lengths) & (lengths > 0)).all():
             raise EdgecalError("A prompt's embedding is NaN, infinite or all zeros. Encode the words again.")
         object.__setattr__(self, "names", tuple(self.names))
-        object.__setattr__(self, "embeddings", (rows / lengths).astype(np.float32))
+        object.__setattr__(self, "embeddings", rows.astype(np.float32))
 
     @property
     def data(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"kind": "prompts", "names": list(self.names), "template": self.template, "encoder": self.encoder}
+        return {
+            "kind": "prompts",
+            "names": list(self.names),
+            "template": self.template,
+            "encoder": self.encoder,
+        }
 
     @classmethod
     def load(cls, path: PathLike) -> "Prompts":

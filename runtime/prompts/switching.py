@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from edgecal.exporters.sources.vocabulary import read_classes
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import is_padding, name_key
 from edgecal.runtime.formats.spec import ModelSpec
 from edgecal.runtime.formats.text_encoder import TextEncoder, encoder_path
-from edgecal.runtime.formats.vocabulary import read_classes
 from edgecal.runtime.prompts.files import SUFFIX, Prompts
 
 AnyPrompts = Iterable[str] | PathLike | Prompts
@@ -42,6 +42,7 @@ class PromptBook:
         rows = spec.prompts.rows(len(vocabulary))
         self._own = dict(zip(map(_text_key, vocabulary), rows, strict=True))
         self._width, self._padding = rows.shape[1], tuple(filter(is_padding, vocabulary))
+        self._takes_unit_rows = np.allclose(rows, _unit(rows), atol=1e-3)
         self._recent: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
 
@@ -51,7 +52,8 @@ class PromptBook:
             prompts = Prompts.load(prompts)
         if isinstance(prompts, Prompts):
             self._refuse_foreign(prompts)
-            names, given = self._checked(prompts.names), dict(zip(prompts.names, prompts.embeddings, strict=True))
+            rows = _unit(prompts.embeddings) if self._takes_unit_rows else prompts.embeddings
+            names, given = self._checked(prompts.names), dict(zip(prompts.names, rows, strict=True))
         else:
             words = prompts if isinstance(prompts, str | os.PathLike) else _as_words(prompts)
             names, given = self._checked(read_classes(words)), {}
@@ -101,7 +103,7 @@ class PromptBook:
                 f"{self._spec.identity.template!r}. {remedy}"
             )
         for name, row in zip(prompts.names, prompts.embeddings, strict=True):
-            if row @ self._own.get(_text_key(name), row) < _SAME_EMBEDDING:
+            if _unit(row) @ _unit(self._own.get(_text_key(name), row)) < _SAME_EMBEDDING:
                 raise EdgecalError(
                     f"The model was exported with another embedding for {name!r}, and calibration goes by "
                     "name. Give the new one a name of its own."
@@ -132,16 +134,17 @@ class PromptBook:
 
 def carried_over(calibrator: Calibrator, spec: ModelSpec) -> Calibrator:
     """For the prompts of `spec`: those that are kept keep their curves, and new ones get the shared one."""
-    names = spec.identity.vocabulary
-    if set(map(_text_key, names)) == set(map(_text_key, calibrator.class_names)):
-        carried = calibrator.for_classes(names)
-    else:
-        # Context features look at other classes' boxes, so they move even where no raw score does.
-        unchanged = spec.prompts is not None and not spec.prompts.interact and not calibrator.tables.context
-        carried = calibrator if unchanged else calibrator.without_promises("the prompts have changed")
-        # The statistics of drift cover all classes together.
-        carried = replace(carried.for_classes(names, scores_unchanged=unchanged), reference=None)
+    names, interact = spec.identity.vocabulary, spec.prompts is None or spec.prompts.interact
+    carried = calibrator.for_classes(names, scores_unchanged=not interact)
+    # Classes are matched loosely, but "hotdog" and "hot dog" are different prompts.
+    fitted = {name_key(name): _text_key(name) for name in calibrator.class_names}
+    if any(fitted.get(name_key(name), _text_key(name)) != _text_key(name) for name in names):
+        carried = carried.without_promises("a prompt is spelt differently")
     return replace(carried, identity=calibrator.identity and spec.identity)
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
 
 
 def _text_key(name: str) -> str:
