@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from edgecal.exporters.sources.vocabulary import read_classes
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import is_padding, name_key
 from edgecal.runtime.formats.spec import ModelSpec
 from edgecal.runtime.formats.text_encoder import TextEncoder, encoder_path
+from edgecal.runtime.formats.vocabulary import read_classes
 from edgecal.runtime.prompts.files import SUFFIX, Prompts
 
 AnyPrompts = Iterable[str] | PathLike | Prompts
