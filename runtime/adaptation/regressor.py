@@ -12,6 +12,7 @@ from edgecal.runtime.adaptation.statistics import BIN_WIDTH, LOGIT_EDGES, TRAITS
 from edgecal.runtime.backends.ort import open_session
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.calibration.tables import Tables
+from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike, decode_versioned, read_bytes
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import Identity
@@ -25,6 +26,10 @@ FEATURES = ("mean", "std", "cv", "skewness", "kurtosis", "iqr", *QUANTILES, *TRA
 # A feature may pass the training sets' extremes by this share of their range.
 _RANGE_MARGIN = 0.1
 LEAST_CHANGE = 0.15
+# The IoU thresholds that a temperature is predicted for, in the order of the outputs.
+TEMPERATURE_IOUS = ("0.5", "0.75")
+# A prediction is held within these.
+_TEMPERATURE_LIMITS, _SLOPE_LIMITS, _OFFSET_LIMITS = (0.4, 2.0), (0.5, 1.5), (-2.0, 2.0)
 
 
 def summary_features(summary: Summary) -> dict[str, float]:
@@ -56,6 +61,11 @@ def is_temperature_only(calibrator: Calibrator | None) -> bool:
     return calibrator is None or calibrator.tables == Tables(temperature=calibrator.tables.temperature)
 
 
+def takes_temperature(calibrator: Calibrator | None) -> bool:
+    """Whether a predicted temperature may stand in for this calibrator's own."""
+    return calibrator is None or (is_temperature_only(calibrator) and calibrator.correct in TEMPERATURE_IOUS)
+
+
 @dataclass(frozen=True)
 class Adaptation:
     """What the detector does to its scores on top of the calibrator. Inactive, that is nothing."""
@@ -81,19 +91,30 @@ class RegressorInfo(msgspec.Struct, frozen=True, kw_only=True):
     identity: Identity
     tables: str | None = None
     """For a residual, the digest of the tables that it was trained on top of."""
+    correct: str | None = None
+    """For a residual, what counted as correct. The first release left it to the digest to imply."""
     validated: bool
     validation: str
+
+    @property
+    def predicted_values(self) -> tuple[str, ...]:
+        """The names of the outputs."""
+        if self.predicts == "residual":
+            return ("slope", "offset")
+        return tuple(f"temperature at IoU {iou}" for iou in TEMPERATURE_IOUS)
 
     def inputs(self, summary: Summary) -> np.ndarray:
         known = summary_features(summary)
         return np.array([[known[name] for name in self.features]])
 
     def decide(
-        self, summary: Summary, drift: Drift, prediction: np.ndarray, correct: str = "0.5"
+        self, summary: Summary, drift: Drift, prediction: np.ndarray, correct: str = defaults.CORRECT
     ) -> Adaptation:
-        """Act on `prediction`, or abstain with the reason. `correct` is the calibrator's target."""
+        """Act on `prediction`, or abstain with the reason. `correct` is the calibrator's."""
         if not self.validated:
             return Adaptation(False, f"validation did not beat leaving the scores alone: {self.validation}")
+        if other_iou := self.iou_mismatch(correct):
+            return Adaptation(False, other_iou)
         if summary.frames < LEAST_FRAMES:
             return Adaptation(False, f"too few distinct frames: {summary.frames} of {LEAST_FRAMES}")
         if drift.distance is not None and not drift.alarm:
@@ -107,21 +128,28 @@ class RegressorInfo(msgspec.Struct, frozen=True, kw_only=True):
                     False, f"{name} is {value:.2f}, outside the training range of {low:.2f} to {high:.2f}"
                 )
         adaptation = self.unguarded(prediction, correct)
-        if (
-            self.predicts == "residual"
-            and max(abs(adaptation.offset), abs(adaptation.slope - 1)) < LEAST_CHANGE
-        ):
+        change = max(abs(adaptation.offset), abs(adaptation.slope - 1))
+        if self.predicts == "residual" and change < LEAST_CHANGE:
             return Adaptation(False, "the predicted change is too small to tell from noise")
         return adaptation
 
-    def unguarded(self, prediction: np.ndarray, correct: str = "0.5") -> Adaptation:
-        first, second = prediction.tolist()
+    def unguarded(self, prediction: np.ndarray, correct: str = defaults.CORRECT) -> Adaptation:
         if self.predicts == "temperature":
-            temperature = min(max(second if correct == "0.75" else first, 0.4), 2.0)
+            temperature = float(np.clip(prediction[TEMPERATURE_IOUS.index(correct)], *_TEMPERATURE_LIMITS))
             return Adaptation(True, f"the temperature is now {temperature:.2f}", temperature)
-        slope, offset = min(max(first, 0.5), 1.5), min(max(second, -2.0), 2.0)
-        return Adaptation(
-            True, f"logits now get slope {slope:.2f} and offset {offset:+.2f}", None, slope, offset
+        slope = float(np.clip(prediction[0], *_SLOPE_LIMITS))
+        offset = float(np.clip(prediction[1], *_OFFSET_LIMITS))
+        reason = f"logits now get slope {slope:.2f} and offset {offset:+.2f}"
+        return Adaptation(True, reason, slope=slope, offset=offset)
+
+    def iou_mismatch(self, correct: str) -> str | None:
+        """Why this regressor says nothing of confidences that mean `correct`, if that is so."""
+        trained_for = TEMPERATURE_IOUS if self.predicts == "temperature" else (self.correct or correct,)
+        if correct in trained_for:
+            return None
+        return (
+            f"it was trained for --correct {' and '.join(trained_for)}, and the calibrator was fitted for "
+            f"--correct {correct}; train one with this --calibrator"
         )
 
 
@@ -145,11 +173,10 @@ class Regressor:
         if differences := identity.differences(self.info.identity):
             return f"it was trained for another detector ({'; '.join(differences)})"
         if self.info.predicts == "temperature":
-            if is_temperature_only(calibrator):
-                return None
-            return (
-                "it predicts an absolute temperature, which tables already absorb; train it with --calibrator"
-            )
-        if calibrator is None or tables_digest(calibrator.tables) != self.info.tables:
-            return "it was trained on top of another calibrator"
-        return None
+            if not is_temperature_only(calibrator):
+                return (
+                    "it predicts a temperature, and this calibrator has tables; train one with --calibrator"
+                )
+        elif calibrator is None or tables_digest(calibrator.tables) != self.info.tables:
+            return "it was trained on top of another calibrator; train one with this --calibrator"
+        return self.info.iou_mismatch(calibrator.correct if calibrator else defaults.CORRECT)

@@ -1,6 +1,7 @@
 """The label-free regressor's commands."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,69 +12,137 @@ from edgecal.sdk.commandline.common import (
     DATASET,
     JSON,
     MODEL,
+    OVERWRITE,
     RUNS,
     Command,
-    call,
     choice,
     option,
     output,
-    show_report,
+    paper_option,
+    show,
     together,
 )
 from edgecal.sdk.commandline.labels import DATA
+from edgecal.sdk.regressor import options as settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from edgecal.sdk.datasets.options import LabelKeywords
 
 
 @click.group()
 def regressor() -> None:
-    """Predict the temperature without labels."""
+    """Correct scores for a change of conditions, without labels."""
 
 
 @regressor.command("compare", cls=Command)
-@together(RUNS, option("--html", "Write the four plots here.", metavar="FILE"), JSON)
-def compare_logits(as_json: bool = False, **options: Any) -> None:
+@together(RUNS, option("--html", "Write the four plots here.", metavar="FILE"), OVERWRITE, JSON)
+def compare_logits(
+    runs: Sequence[str], html: str | None = None, overwrite: bool = False, as_json: bool = False
+) -> None:
     """Compare the runs' logit distributions, pair by pair."""
-    show_report(call("sdk.compare_logits", options), as_json)
+    from edgecal import sdk
+    from edgecal.sdk.regressor.distributions import render_comparison
+
+    show(sdk.compare_logits(runs, html=html, overwrite=overwrite), render_comparison, as_json)
 
 
 @regressor.command("domains", cls=Command)
 @together(MODEL, DATASET, output("A folder for the runs."), DATA)
-@together(option("--limit", "Use only this many images. [300]", COUNT), BACKEND, JSON)
-def derive_domains(as_json: bool = False, **options: Any) -> None:
+@option("--limit", f"Use only this many images. [{settings.DEFAULT_DOMAIN_IMAGES}]", COUNT)
+@together(BACKEND, OVERWRITE, JSON)
+def derive_domains(
+    model: str,
+    dataset: str,
+    output: str,
+    limit: int = settings.DEFAULT_DOMAIN_IMAGES,
+    backend: str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+    as_json: bool = False,
+    **options: "Unpack[LabelKeywords]",
+) -> None:
     """Collect runs on blurred, noisy, darker, compressed and more distant copies of a data set."""
-    show_report(call("sdk.derive_domains", options), as_json)
+    from edgecal import sdk
+    from edgecal.sdk.regressor.domains import render_domains
+
+    domains = sdk.derive_domains(
+        model, dataset, output, limit=limit, backend=backend, threads=threads, overwrite=overwrite, **options
+    )
+    show(domains, render_domains, as_json)
 
 
 @regressor.command("fit", cls=Command)
 @together(RUNS, output("The regressor, an .onnx file."))
-@option(
-    "--calibrator",
-    "Train on top of this calibrator. Without tables, it predicts the temperature.",
-    metavar="FILE",
-)
+@option("--calibrator", "Learn a correction on top of this one. [learn the temperature]", metavar="FILE")
 @choice(
     "--features",
-    "The paper's three sets, ours, or forward selection. [rich]",
-    "moments",
-    "quantiles",
-    "best3",
-    "rich",
-    "select",
+    f"The temperature paper's three sets, ours, or forward selection. [{settings.DEFAULT_FEATURES}]",
+    *settings.FEATURE_SETS,
 )
-@choice("--model", "Kernel ridge, support vectors or Gaussian process. [krr]", "krr", "svr", "gpr")
-@option("--subsets", "Image and class subsets drawn from each run. [8]", click.IntRange(0, 100))
-@together(option("--bootstrap", "Runs of the paper's bootstrap. [1000; svr 0]", click.IntRange(0)), JSON)
-def fit_regressor(as_json: bool = False, **options: Any) -> None:
+@choice(
+    "--model",
+    f"Kernel ridge, support vectors or Gaussian process. [{settings.DEFAULT_MODEL}]",
+    *settings.MODELS,
+)
+@option(
+    "--subsets",
+    f"More sets of images to draw from each run. [{settings.DEFAULT_SUBSETS}]",
+    click.IntRange(0, 100),
+)
+@paper_option(
+    "--bootstrap",
+    f"Resamples in the temperature paper's bootstrap. [{settings.DEFAULT_BOOTSTRAP}; none for svr]",
+    click.IntRange(0),
+)
+@together(OVERWRITE, JSON)
+def fit_regressor(
+    runs: Sequence[str],
+    output: str,
+    calibrator: str | None = None,
+    features: str = settings.DEFAULT_FEATURES,
+    model: str = settings.DEFAULT_MODEL,
+    subsets: int = settings.DEFAULT_SUBSETS,
+    bootstrap: int | None = None,
+    overwrite: bool = False,
+    as_json: bool = False,
+) -> None:
     """Train a regressor on labelled runs, and validate it on unseen domains."""
-    show_report(call("sdk.fit_regressor", options), as_json)
+    from edgecal import sdk
+    from edgecal.sdk.regressor.training import render_fit
+
+    fit = sdk.fit_regressor(
+        runs,
+        output,
+        calibrator=calibrator,
+        features=features,
+        model=model,
+        subsets=subsets,
+        bootstrap=bootstrap,
+        overwrite=overwrite,
+    )
+    show(fit, render_fit, as_json)
 
 
 @regressor.command("predict", cls=Command)
 @together(click.argument("regressor"), click.argument("source"))
 @option("--model", "The exported model, if SOURCE is images or video rather than a run.")
 @together(CALIBRATOR, option("--limit", "Stop after this many frames.", COUNT), JSON)
-def predict_correction(as_json: bool = False, **options: Any) -> None:
+def predict_correction(
+    regressor: str,
+    source: str,
+    model: str | None = None,
+    calibrator: str | None = None,
+    limit: int | None = None,
+    as_json: bool = False,
+) -> None:
     """Run a regressor on unlabelled input."""
-    show_report(call("sdk.predict_correction", options), as_json)
+    from edgecal import sdk
+    from edgecal.sdk.regressor.prediction import render_prediction
+
+    found = sdk.predict_correction(regressor, source, model=model, calibrator=calibrator, limit=limit)
+    show(found, render_prediction, as_json)
 
 
 COMMANDS = (regressor,)

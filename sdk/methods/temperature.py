@@ -10,7 +10,8 @@ from edgecal.sdk.methods.logistic import thinned
 from edgecal.sdk.methods.samples import Fitted, Samples
 from edgecal.sdk.scoring.metrics import ece
 
-GRID = np.round(0.4 + 0.05 * np.arange(33), 2)
+GRID_STEP = 0.05
+GRID = np.round(0.4 + GRID_STEP * np.arange(33), 2)
 TEMPERATURE_RANGE = (0.2, 5.0)
 PAPER_FLOOR = 0.001
 # At T = 2, a raw score of 1e-6 scales up to the paper's floor.

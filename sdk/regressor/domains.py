@@ -1,23 +1,29 @@
 """More domains from one labelled data set: its images blurred, noisy, darker, compressed and farther away."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cv2
 import msgspec
 import numpy as np
+from typing_extensions import Unpack
 
-from edgecal.runtime.common.files import PathLike, check_output
-from edgecal.runtime.common.reports import Report
+from edgecal.runtime.common import kinds
+from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.common.keywords import check_keywords, pick_options
+from edgecal.runtime.common.outputs import Outputs
+from edgecal.runtime.common.reports import Block
 from edgecal.runtime.detector import Detector
 from edgecal.runtime.formats.run import Run
 from edgecal.runtime.frames.letterbox import Letterboxed
 from edgecal.runtime.frames.sources import Frames
 from edgecal.sdk.commands.collection import collect, observe_in_parts
-from edgecal.sdk.datasets import read_dataset
-from edgecal.sdk.datasets.options import ClassMap
+from edgecal.sdk.datasets import load_dataset
+from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
+from edgecal.sdk.regressor.options import DEFAULT_DOMAIN_IMAGES
 from edgecal.sdk.runs.joining import join_runs
 
 CLEAN = "clean"
@@ -30,9 +36,8 @@ def _blur(pixels: np.ndarray, sigma: float, _: np.random.Generator) -> np.ndarra
 
 
 def _noise(pixels: np.ndarray, sigma: float, random: np.random.Generator) -> np.ndarray:
-    return np.clip(
-        pixels + np.float32(sigma) * random.standard_normal(pixels.shape, np.float32), 0, 255
-    ).astype(np.uint8)
+    noise = np.float32(sigma) * random.standard_normal(pixels.shape, np.float32)
+    return np.clip(pixels + noise, 0, 255).astype(np.uint8)
 
 
 def _brightness(pixels: np.ndarray, gain: float, _: np.random.Generator) -> np.ndarray:
@@ -40,11 +45,8 @@ def _brightness(pixels: np.ndarray, gain: float, _: np.random.Generator) -> np.n
 
 
 def _compression(pixels: np.ndarray, quality: float, _: np.random.Generator) -> np.ndarray:
-    return np.asarray(
-        cv2.imdecode(
-            cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, int(quality)])[1], cv2.IMREAD_COLOR
-        )
-    )
+    _written, jpeg = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, int(quality)])
+    return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR))
 
 
 def _pixelation(pixels: np.ndarray, block: float, _: np.random.Generator) -> np.ndarray:
@@ -93,46 +95,85 @@ def corrupt(ready: Letterboxed, seed: int, family: str, strength: float) -> Lett
     return Letterboxed(image, at)
 
 
+@dataclass(frozen=True)
+class Domains:
+    """What `derive_domains` wrote."""
+
+    runs: tuple[Path, ...]
+    """The clean run, then one per corruption and strength."""
+    images: int
+    """In each run."""
+    messages: tuple[str, ...]
+    """What was worth telling when the data set was read."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return {"runs": [str(path) for path in self.runs]}
+
+
 def derive_domains(
     model: PathLike,
     dataset: PathLike,
     output: PathLike,
     *,
-    limit: int = 300,
-    images: PathLike | None = None,
-    split: str | None = None,
-    class_map: ClassMap = None,
+    limit: int = DEFAULT_DOMAIN_IMAGES,
     backend: str | None = None,
     threads: int | None = None,
-) -> Report:
-    """Write a run on the clean images, and one per corruption and strength, into the folder `output`."""
-    paths = [Path(output, f"{CLEAN}.npz")]
-    check_output(paths[0])
-    data = read_dataset(dataset, images=images, split=split)
+    overwrite: bool = False,
+    **options: Unpack[LabelKeywords],
+) -> Domains:
+    """Collect a run on a data set's clean images, and one for each corruption and strength.
+
+    Args:
+        model: An exported model or an engine.
+        dataset: A labels file, or a data set's folder.
+        output: The folder for the runs. They are written once all of them are collected.
+        limit: Use only the first so many images.
+        backend: What runs the model; by default the file decides.
+        threads: CPU threads; by default all cores.
+        overwrite: Whether the runs may replace files that are not runs.
+        **options: How to read the data set: the fields of `LabelOptions`.
+
+    Returns:
+        The runs' paths, for `fit_regressor`.
+
+    Raises:
+        EdgecalError: The model or the data set cannot be read, or a run cannot be written.
+    """
+    check_keywords("derive_domains", options, LabelKeywords)
+    label_options = pick_options(LabelOptions, options)
+    corruptions = [
+        (family, strength) for family, (_, strengths) in FAMILIES.items() for strength in strengths
+    ]
+    names = [CLEAN, *(f"{family}-{strength:g}" for family, strength in corruptions)]
+    outputs = Outputs([model, dataset], overwrite)
+    files = [outputs.claim(Path(output, f"{name}.npz"), kinds.RUN) for name in names]
+    data = load_dataset(dataset, label_options)
+    outputs.protect(data.files)
     with Detector(model, backend=backend, threads=threads, monitor=False) as detector:
-        clean = collect(detector, data, paths[0], class_map=class_map, limit=limit)
+        clean = collect(detector, data, class_map=label_options.class_map, limit=limit)
         frames = Frames(data.image_paths[:limit], data.name, data.image_names)
-        for family, (_, strengths) in FAMILIES.items():
-            for strength in strengths:
-                paths.append(Path(output, f"{family}-{strength:g}.npz"))
-                _corrupted_run(detector, frames, clean, family, strength).save(paths[-1])
-    summary = f"Wrote {len(paths)} runs of {len(clean.image_names)} images each to {output}."
-    return Report({"runs": list(map(str, paths))}, [summary, *clean.info.notes["messages"]])
+        runs = [clean, *(_corrupted_run(detector, frames, clean, *corruption) for corruption in corruptions)]
+    for run, file in zip(runs, files, strict=True):
+        run.save(file)
+    return Domains(tuple(file.path for file in files), len(clean.image_names), clean.info.messages)
+
+
+def render_domains(domains: Domains) -> Iterator[Block]:
+    yield f"Wrote {len(domains.runs)} runs of {domains.images} images each to {domains.runs[0].parent}."
+    yield from domains.messages
 
 
 def domain_name(run: Run) -> str:
-    notes = run.info.notes
-    return run.info.source + (f" {notes['family']} {notes['strength']:g}" if "family" in notes else "")
+    info = run.info
+    return info.source if info.family is None else f"{info.source} {info.family} {info.strength:g}"
 
 
 def _corrupted_run(detector: Detector, frames: Frames, clean: Run, family: str, strength: float) -> Run:
-    notes = clean.info.notes | {"family": family, "strength": strength}
-    info = msgspec.structs.replace(
-        clean.info, notes=notes, dataset=f"{clean.info.dataset} {family} {strength:g}"
-    )
+    dataset = f"{clean.info.dataset} {family} {strength:g}"
+    info = msgspec.structs.replace(clean.info, family=family, strength=strength, dataset=dataset)
     alter = partial(corrupt, family=family, strength=strength)
     run = join_runs(list(observe_in_parts(detector, frames, info, frames.count, alter)))
     assert clean.labels is not None
-    return replace(
-        run, labels=replace(clean.labels, xyxy=clean.labels.xyxy * (strength if family == "distance" else 1))
-    )
+    scale = strength if family == "distance" else 1
+    return replace(run, labels=replace(clean.labels, xyxy=clean.labels.xyxy * scale))

@@ -1,76 +1,99 @@
-"""Training on image sets, and trying the result on domains that it has not seen."""
+"""Training a regressor on image sets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from sklearn.pipeline import Pipeline
 
 from edgecal.runtime.adaptation.drift import Summary
 from edgecal.runtime.adaptation.regressor import (
     FEATURES,
     QUANTILES,
-    Adaptation,
     RegressorInfo,
     summary_features,
+    tables_digest,
+    takes_temperature,
 )
 from edgecal.runtime.adaptation.statistics import TRAITS
-from edgecal.runtime.common.reports import with_progress
+from edgecal.runtime.calibration.calibrator import Calibrator
+from edgecal.runtime.common import defaults
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import Identity
 from edgecal.sdk.regressor.domains import CLEAN
-from edgecal.sdk.regressor.models import MODELS, fit_model, forward_selection
-from edgecal.sdk.regressor.sets import BOTH_HALVES, ImageSet
+from edgecal.sdk.regressor.models import fit_model, forward_selection
+from edgecal.sdk.regressor.options import FEATURE_SETS, MODELS, PAPER_FEATURE_SETS
+from edgecal.sdk.regressor.sets import NO_RESIDUAL, ImageSet
 
-PAPER_FEATURES = {
+_FEATURES_OF = {
     "moments": ("mean", "std", "cv", "skewness", "kurtosis", "iqr", "q0.5"),
     "quantiles": ("kurtosis", "skewness", *QUANTILES),
     "best3": ("q0.125", "q0.625", "q0.75"),
+    "rich": TRAITS,
+    "select": FEATURES,
 }
-FEATURE_SETS = PAPER_FEATURES | {"rich": TRAITS, "select": FEATURES}
-# In points of working ECE.
-HARM, _LEAST_GAIN = 0.5, 0.05
-_MOST_HARMED = 0.05
-_ALONE = Adaptation(False, "")
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """What to learn, and for which detector and calibrator."""
+
     features: str
     model: str
     identity: Identity
-    tables: str | None
+    correct: str = defaults.CORRECT
+    tables: str | None = None
     """The digest of the tables under a residual; None to predict the temperature."""
-    correct: str = "0.5"
-    home: Summary | None = None
+    reference: Summary | None = None
     """The calibration frames, on which a residual must change nothing."""
 
     def __post_init__(self) -> None:
-        if self.features not in FEATURE_SETS or self.model not in MODELS:
+        if self.features not in FEATURE_SETS:
             raise EdgecalError(
-                f"Expected features among {', '.join(FEATURE_SETS)} and a model among {', '.join(MODELS)}."
+                f"The features must be one of {', '.join(FEATURE_SETS)}; got {self.features!r}."
             )
+        if self.model not in MODELS:
+            raise EdgecalError(f"The model must be one of {', '.join(MODELS)}; got {self.model!r}.")
+
+    @classmethod
+    def of(cls, identity: Identity, calibrator: Calibrator | None, features: str, model: str) -> "Recipe":
+        """The temperature where that is all the calibrator does, and otherwise a residual on top of it."""
+        if calibrator is None:
+            return cls(features, model, identity)
+        if takes_temperature(calibrator):
+            return cls(features, model, identity, calibrator.correct)
+        if calibrator.reference is None:
+            raise EdgecalError(
+                "This calibrator does not record what its calibration frames were like, which a regressor "
+                "needs. Fit it on a run of at least 24 images from 'edgecal collect'."
+            )
+        digest, reference = tables_digest(calibrator.tables), Summary.of_reference(calibrator.reference)
+        return cls(features, model, identity, calibrator.correct, digest, reference)
 
 
 class Learnt:
     """A regressor before validation: `info` lets it act, subject to the other guards."""
 
-    def __init__(self, sets: Sequence[ImageSet], recipe: Recipe) -> None:
+    def __init__(self, sets: Sequence[ImageSet], recipe: Recipe, whole_grid: bool = True) -> None:
+        """Without `whole_grid`, a slow search for hyperparameters takes a short cut."""
         x, best = np.array([one.features for one in sets]), np.array([one.best for one in sets])
-        self.constant, is_papers = best.mean(axis=0), recipe.features in PAPER_FEATURES
+        is_papers = recipe.features in PAPER_FEATURE_SETS
         # Ours searches by whole domains, so that near copies of an example cannot vouch for it.
         groups = None if is_papers else np.array([_kind(one) for one in sets])
-        self.shift = np.array([1.0, 0.0]) if recipe.tables else np.zeros(2) if is_papers else self.constant
-        targets = list((best - self.shift).T)
-        self.columns = [FEATURES.index(name) for name in FEATURE_SETS[recipe.features]]
+        self.constant = best.mean(axis=0)
+        # Far from its examples a kernel model predicts zero, so this is what it falls back to.
+        if recipe.tables:
+            self.shift = np.array(NO_RESIDUAL)
+        else:
+            self.shift = np.zeros_like(self.constant) if is_papers else self.constant
+        outputs = list((best - self.shift).T)
+        self.columns = [FEATURES.index(name) for name in _FEATURES_OF[recipe.features]]
         if recipe.features == "select":
-            self.columns = forward_selection(x, targets, groups)
+            self.columns = forward_selection(x, outputs, groups)
         x = x[:, self.columns]
-        self.pipelines: list[Pipeline] = [fit_model(recipe.model, x, y, groups) for y in targets]
-        if recipe.tables and recipe.home:
-            on_reference = self.predict(np.array([list(summary_features(recipe.home).values())]))[0]
-            self.shift = self.shift + np.array([1, 0]) - on_reference
+        self.pipelines = [fit_model(recipe.model, x, y, groups, whole_grid) for y in outputs]
+        if recipe.reference:
+            on_reference = self.predict(np.array([list(summary_features(recipe.reference).values())]))[0]
+            self.shift = self.shift + NO_RESIDUAL - on_reference
         self.info = RegressorInfo(
             predicts="residual" if recipe.tables else "temperature",
             model=recipe.model,
@@ -79,105 +102,14 @@ class Learnt:
             highest=tuple(x.max(axis=0).tolist()),
             identity=recipe.identity,
             tables=recipe.tables,
+            correct=recipe.correct if recipe.tables else None,
             validated=True,
             validation="",
         )
 
     def predict(self, features: np.ndarray) -> np.ndarray:
-        return (
-            np.column_stack([pipeline.predict(features[:, self.columns]) for pipeline in self.pipelines])
-            + self.shift
-        )
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One unseen image set under each way of handling it."""
-
-    domain: str
-    misses: dict[str, np.ndarray]
-    errors: dict[str, tuple[float, float]]
-    decision: Adaptation
-
-
-def try_on(learnt: Learnt, info: RegressorInfo, sets: Sequence[ImageSet], correct: str) -> Iterator[Trial]:
-    for one, prediction in zip(sets, learnt.predict(np.array([one.features for one in sets])), strict=True):
-        alone = np.array([1.0, 0.0]) if info.tables else np.full(2, one.temperature)
-        guesses = {
-            "left alone": alone,
-            "constant": learnt.constant,
-            "regressor": prediction,
-            "oracle": one.best,
-        }
-        decision = info.decide(one.summary, one.drift, prediction, correct)
-        errors = {name: one.errors(info.unguarded(guess, correct)) for name, guess in guesses.items()}
-        errors |= {"left alone": one.errors(_ALONE), "with guards": one.errors(decision)}
-        yield Trial(
-            one.domain, {name: np.abs(guess - one.best) for name, guess in guesses.items()}, errors, decision
-        )
-
-
-def validate(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[str, list[Trial]]:
-    """What was held out, and the trials on it."""
-    sources, families = {one.source for one in sets}, {one.family for one in sets}
-    if len(sources) > 1:
-        how = "unseen sources"
-        splits = [
-            ([x for x in sets if x.source != s], [x for x in sets if x.source == s]) for s in sorted(sources)
-        ]
-    else:
-        how = "unseen corruptions of unseen images, all from one source"
-        splits = [
-            (
-                [x for x in sets if x.family != f and x.half == 1 - h],
-                [x for x in sets if x.family == f and x.half == h],
-            )
-            for f in sorted(families)
-            for h in (0, 1)
-        ]
-    trials: list[Trial] = []
-    for known, unseen in with_progress(splits, "Validating", len(splits)):
-        if len(known) >= 3 and unseen:
-            learnt = Learnt(known, recipe)
-            trials += try_on(learnt, learnt.info, unseen, recipe.correct)
-    if not trials:
-        raise EdgecalError(
-            "Validation needs runs from several sources, "
-            "or corrupted runs of at least 80 images with --subsets "
-            "above 1. 'edgecal regressor domains' makes those."
-        )
-    return how, trials
-
-
-def summarise(trials: Sequence[Trial]) -> dict[str, Any]:
-    """Means over the domains, each of which counts once however many sets it gave."""
-    domains = np.unique([trial.domain for trial in trials], return_inverse=True)[1]
-
-    def by_domain(values: Sequence[Any]) -> np.ndarray:
-        return np.array(
-            [np.mean(np.array(values, float)[domains == d], axis=0) for d in range(domains.max() + 1)]
-        )
-
-    errors = {name: by_domain([trial.errors[name] for trial in trials]) for name in trials[0].errors}
-    change = (errors["with guards"] - errors["left alone"])[:, 0]
-    figures = {
-        "domains": len(change),
-        "mae": {
-            name: by_domain([t.misses[name] for t in trials]).mean(axis=0).tolist()
-            for name in trials[0].misses
-        },
-        "working_ece": {name: float(x[:, 0].mean()) for name, x in errors.items()},
-        "ece": {name: float(x[:, 1].mean()) for name, x in errors.items()},
-        "abstained": float(by_domain([not trial.decision.active for trial in trials]).mean()),
-        "harmed": float((change > HARM).mean()),
-    }
-    return figures | {
-        "validated": bool(change.mean() < -_LEAST_GAIN and (change > HARM).mean() <= _MOST_HARMED)
-    }
-
-
-def whole_runs(sets: Sequence[ImageSet]) -> list[ImageSet]:
-    return [one for one in sets if one.half == BOTH_HALVES]
+        chosen = features[:, self.columns]
+        return np.column_stack([pipeline.predict(chosen) for pipeline in self.pipelines]) + self.shift
 
 
 def _kind(one: ImageSet) -> str:

@@ -5,36 +5,41 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from sklearn import config_context
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.svm import SVR
 
-MODELS = ("krr", "svr", "gpr")
+from edgecal.sdk.methods.temperature import GRID_STEP
+from edgecal.sdk.regressor.support_vectors import Grid, search_svr
+
 GAMMAS, STRENGTHS, EPSILONS = np.exp(np.arange(-10, 1)), np.exp(np.arange(-10, 11)), (0.01, 0.1)
 _MOST_SELECTED = 6
-# SVR has no closed form for a held-out error, so with many examples it leaves out a fifth at a time.
-_MOST_SVR_FOLDS = 30
-_MOST_SVR_STEPS = 20_000
+# One more feature must take at least this share off the error.
+_LEAST_SELECTION_GAIN = 0.02
+
+# By "mae", "rmse" and "r2": the median and the ends of the 95% interval.
+Intervals = dict[str, list[float]]
 
 
-def fit_model(model: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray | None = None) -> Pipeline:
+def fit_model(
+    model: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray | None = None, whole_grid: bool = True
+) -> Pipeline:
     """A scaler and a regressor. The search leaves out one example at a time, or with `groups` one group."""
     scaler = StandardScaler().fit(x)
     scaled = scaler.transform(x)
-    if model == "krr":
-        gamma, alpha, _ = search_ridge(scaled, y, groups)
-        regressor = KernelRidge(kernel="rbf", gamma=gamma, alpha=alpha)
-    elif model == "svr":
-        regressor = _search_svr(scaled, y, groups)
-    else:
-        regressor = GaussianProcessRegressor(ConstantKernel() * RBF() + WhiteKernel(0.01))
     with warnings.catch_warnings():
+        # A fit that is cut short is judged by its held-out error like any other.
         warnings.simplefilter("ignore", ConvergenceWarning)
+        if model == "krr":
+            gamma, alpha, _ = search_ridge(scaled, y, groups)
+            regressor = KernelRidge(kernel="rbf", gamma=gamma, alpha=alpha)
+        elif model == "svr":
+            regressor = search_svr(scaled, y, groups, Grid(GAMMAS, STRENGTHS, EPSILONS), whole_grid)
+        else:
+            regressor = GaussianProcessRegressor(ConstantKernel() * RBF() + WhiteKernel(0.01))
         return make_pipeline(scaler, regressor.fit(scaled, y))
 
 
@@ -60,65 +65,33 @@ def ridge_errors(scaled: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -
     return total / len(y)
 
 
-def forward_selection(x: np.ndarray, targets: Sequence[np.ndarray], groups: np.ndarray | None) -> list[int]:
+def forward_selection(x: np.ndarray, outputs: Sequence[np.ndarray], groups: np.ndarray | None) -> list[int]:
     """Columns, added one at a time while kernel ridge's held-out error falls."""
     scaled, chosen, best = StandardScaler().fit_transform(x), list[int](), np.inf
+
+    def error_with(column: int) -> float:
+        return sum(search_ridge(scaled[:, [*chosen, column]], y, groups)[2] for y in outputs)
+
     while len(chosen) < min(_MOST_SELECTED, x.shape[1]):
-        others = (column for column in range(x.shape[1]) if column not in chosen)
-        error, column = min(
-            (sum(search_ridge(scaled[:, [*chosen, c]], y, groups)[2] for y in targets), c) for c in others
-        )
-        if error > 0.98 * best:
+        error, column = min((error_with(other), other) for other in range(x.shape[1]) if other not in chosen)
+        if error > (1 - _LEAST_SELECTION_GAIN) * best:
             break
         chosen, best = [*chosen, column], error
     return chosen
 
 
-def _search_svr(scaled: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> SVR:
-    folds = (
-        np.arange(len(y))
-        if groups is None or len(set(groups)) < 2
-        else np.unique(groups, return_inverse=True)[1]
-    )
-    folds = folds % 5 if folds.max() >= _MOST_SVR_FOLDS else folds
-    distances, trials = cdist(scaled, scaled, "sqeuclidean"), []
-    with config_context(skip_parameter_validation=True, assume_finite=True), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        for gamma in GAMMAS:
-            kernel = np.exp(-gamma * distances)
-            splits = [
-                (kernel[~out][:, ~out], y[~out], kernel[out][:, ~out], y[out])
-                for out in (folds == f for f in set(folds))
-            ]
-            for strength, epsilon in ((c, e) for c in STRENGTHS for e in EPSILONS):
-                trial = SVR(kernel="precomputed", C=strength, epsilon=epsilon, max_iter=_MOST_SVR_STEPS)
-                error = sum(
-                    np.abs(trial.fit(k, known).predict(rest) - truth).sum()
-                    for k, known, rest, truth in splits
-                )
-                trials.append((error, gamma, strength, epsilon))
-    _, gamma, strength, epsilon = min(trials)
-    return SVR(gamma=float(gamma), C=float(strength), epsilon=epsilon, max_iter=_MOST_SVR_STEPS)
-
-
-def paper_bootstrap(model: str, x: np.ndarray, y: np.ndarray, runs: int) -> dict[str, list[float]]:
-    """Median and 95% interval of MAE, RMSE and R2 on the sets that each resample leaves out."""
-    random, figures = np.random.default_rng(0), []
-    for _ in range(runs):
+def paper_bootstrap(model: str, x: np.ndarray, y: np.ndarray, draws: int) -> Intervals:
+    """Each resample is judged on the sets that it leaves out, with predictions rounded to the grid."""
+    random, figures = np.random.default_rng(0), dict[str, list[float]](mae=[], rmse=[], r2=[])
+    for _ in range(draws):
         drawn = random.integers(len(y), size=len(y))
-        if len(left := np.setdiff1d(np.arange(len(y)), drawn)):
-            errors = np.round(fit_model(model, x[drawn], y[drawn]).predict(x[left]) * 20) / 20 - y[left]
-            spread = y[left].var()
-            figures.append(
-                [
-                    np.abs(errors).mean(),
-                    np.sqrt((errors**2).mean()),
-                    1 - (errors**2).mean() / spread if spread > 1e-12 else np.nan,
-                ]
-            )
-    columns = (column[np.isfinite(column)] for column in np.reshape(figures, (-1, 3)).T)
-    return {
-        name: np.quantile(x, [0.5, 0.025, 0.975]).tolist()
-        for name, x in zip(("mae", "rmse", "r2"), columns, strict=True)
-        if len(x)
-    }
+        left_out = np.setdiff1d(np.arange(len(y)), drawn)
+        if not len(left_out):
+            continue
+        predicted = fit_model(model, x[drawn], y[drawn]).predict(x[left_out])
+        errors = np.round(predicted / GRID_STEP) * GRID_STEP - y[left_out]
+        figures["mae"].append(np.abs(errors).mean())
+        figures["rmse"].append(np.sqrt((errors**2).mean()))
+        if np.ptp(y[left_out]) > 0:
+            figures["r2"].append(1 - (errors**2).mean() / y[left_out].var())
+    return {name: np.quantile(x, [0.5, 0.025, 0.975]).tolist() for name, x in figures.items() if x}

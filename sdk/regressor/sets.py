@@ -3,15 +3,24 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from edgecal.runtime.adaptation.drift import WINDOW, Drift, Summary, measure_drift
-from edgecal.runtime.adaptation.regressor import FEATURES, Adaptation, is_temperature_only, summary_features
+from edgecal.runtime.adaptation.regressor import (
+    FEATURES,
+    TEMPERATURE_IOUS,
+    Adaptation,
+    summary_features,
+    takes_temperature,
+)
 from edgecal.runtime.adaptation.statistics import run_statistics
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.calibration.tables import Tables, sigmoid
+from edgecal.runtime.common import defaults
 from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.formats.identity import Identity
 from edgecal.runtime.formats.run import Run
 from edgecal.sdk.methods.logistic import Problem, Weights
 from edgecal.sdk.methods.temperature import GRID, ece_by_temperature
@@ -23,7 +32,20 @@ from edgecal.sdk.scoring.metrics import WORKING_SCORE, ece
 _LEAST_IMAGES = 30
 # A residual serves the detections that users act on, so it is fitted to those near and above that score.
 _LOWEST_RESIDUAL_LOGIT = -2.2
+# The pull of the slope towards 1 and of the offset towards 0, for sets with few such detections.
+_RESIDUAL_PENALTY = (10.0, 2.0)
+# Subsets that are chosen by class keep this share of their half, and later subsets this share of a window.
+_SUBSET_SHARE = 2 / 3
 BOTH_HALVES = -1
+# The slope and the offset that change nothing.
+NO_RESIDUAL = (1.0, 0.0)
+
+
+class Errors(NamedTuple):
+    """In percent."""
+
+    working_ece: float
+    ece: float
 
 
 @dataclass(frozen=True)
@@ -44,24 +66,27 @@ class ImageSet:
     temperature: float
     """What divides `logits` when nothing adapts."""
 
-    def errors(self, adaptation: Adaptation) -> tuple[float, float]:
-        """Working ECE and ECE in percent, under `adaptation`."""
+    def errors(self, adaptation: Adaptation) -> Errors:
         logits = self.logits / (adaptation.temperature or self.temperature)
         scores = sigmoid(logits * adaptation.slope + adaptation.offset)
         working = scores > WORKING_SCORE
-        return 100 * ece(scores[working], self.outcomes[working]), 100 * ece(scores, self.outcomes)
+        return Errors(100 * ece(scores[working], self.outcomes[working]), 100 * ece(scores, self.outcomes))
 
 
-def check_collected(runs: Sequence[Run], least: int) -> None:
+def check_collected(runs: Sequence[Run], least: int) -> Identity:
+    """The first run's detector, if there are enough runs and a model made each of them."""
     if len(runs) < least:
         raise EdgecalError(
             f"Expected at least {least} runs; got {len(runs)}. 'edgecal regressor domains' makes more."
         )
     for run in runs:
-        if run.logits is None or not len(run.logits):
+        if run.info.identity is None or run.logits is None or not len(run.logits):
             raise EdgecalError(
-                f"The run on {run.info.source} holds no logits. Make it with 'edgecal collect'."
+                f"The run on {run.info.source} holds no logits: it comes from a results file, or the model "
+                "found nothing in it. Make one with 'edgecal collect'."
             )
+    assert runs[0].info.identity is not None
+    return runs[0].info.identity
 
 
 def image_sets(runs: Sequence[Run], calibrator: Calibrator | None, subsets: int) -> list[ImageSet]:
@@ -73,64 +98,76 @@ def image_sets(runs: Sequence[Run], calibrator: Calibrator | None, subsets: int)
 
 def _sets_of(run: Run, calibrator: Calibrator | None, subsets: int, seed: int) -> Iterator[ImageSet]:
     matcher, found, (histograms, traits) = Matcher(run), run.survivors, run_statistics(run)
-    absolute, tables = is_temperature_only(calibrator), calibrator.tables if calibrator else Tables()
-    logits = (
-        found.logit if absolute else tables.logits(found.logit, found.class_id, found.size, found.context)
-    )
-    outcomes, counted = matcher.outcomes(
-        logits, Correctness.parse(calibrator.correct if calibrator else "0.5")
-    )
-    by_iou = [matcher.outcomes(logits, Correctness.parse(iou)) for iou in (0.5, 0.75) if absolute]
+    for_temperature, tables = takes_temperature(calibrator), calibrator.tables if calibrator else Tables()
+    if not tables.context.keys() <= found.context.keys():
+        raise EdgecalError(
+            f"The run on {run.info.source} comes from an earlier export, which lacks context features that "
+            "this calibrator uses. Collect it again with the calibrated model."
+        )
+    logits = found.logit
+    if not for_temperature:
+        logits = tables.logits(found.logit, found.class_id, found.size, found.context)
+    correctness = Correctness.parse(calibrator.correct if calibrator else defaults.CORRECT)
+    outcomes, counted = matcher.outcomes(logits, correctness)
+    by_iou = [matcher.outcomes(logits, Correctness.parse(iou)) for iou in TEMPERATURE_IOUS if for_temperature]
     for half, images in _choices(matcher, subsets, np.random.default_rng(seed)):
         inside = np.isin(found.image, images)
         rows, summary = inside & counted, Summary.of(histograms[images], traits[images])
-        if absolute:
-            best = [
-                GRID[ece_by_temperature(logits[inside & ok], y[inside & ok]).argmin()] for y, ok in by_iou
-            ]
+        if for_temperature:
+            best = [_best_temperature(logits[inside & judged], y[inside & judged]) for y, judged in by_iou]
         else:
             best = _best_residual(logits[rows], outcomes[rows])
         features = summary_features(summary)
         yield ImageSet(
-            domain_name(run),
-            run.info.source,
-            run.info.notes.get("family", CLEAN),
-            half,
-            summary,
-            np.array([features[name] for name in FEATURES]),
-            measure_drift(summary, calibrator.reference if calibrator else None),
-            np.array(best),
-            logits[rows].astype(np.float32),
-            outcomes[rows].astype(np.float32),
-            tables.temperature if absolute else 1.0,
+            domain=domain_name(run),
+            source=run.info.source,
+            family=run.info.family or CLEAN,
+            half=half,
+            summary=summary,
+            features=np.array([features[name] for name in FEATURES]),
+            drift=measure_drift(summary, calibrator.reference if calibrator else None),
+            best=np.array(best),
+            logits=logits[rows].astype(np.float32),
+            outcomes=outcomes[rows].astype(np.float32),
+            temperature=tables.temperature if for_temperature else 1.0,
         )
 
 
 def _choices(matcher: Matcher, subsets: int, random: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
+    """Each set's half and images. The halves take turns, and every other pair of subsets goes by class."""
     yield BOTH_HALVES, np.arange(matcher.images)
     # By name, so that an image lies in the same half under every corruption.
-    halves = np.array(
-        [zlib.crc32(name.encode(errors="replace")) % 2 for name in matcher.run.image_names.tolist()]
-    )
+    names = matcher.run.image_names.tolist()
+    halves = np.array([zlib.crc32(name.encode(errors="replace")) % 2 for name in names])
     for number in range(subsets):
-        pool = np.flatnonzero(halves == number % 2)
-        if number % 4 >= 2:
+        pair, half = divmod(number, 2)
+        pool = np.flatnonzero(halves == half)
+        if pair % 2:
             # The images that are richest in a random half of the classes.
             favoured = (random.random(matcher.classes) < 0.5)[matcher.object_class]
             richness = np.bincount(matcher.object_image, favoured - 0.5, matcher.images)
-            pool = pool[np.argsort(-richness[pool], kind="stable")][: len(pool) * 2 // 3]
+            pool = pool[np.argsort(-richness[pool], kind="stable")][: int(len(pool) * _SUBSET_SHARE)]
         if len(pool) >= _LEAST_IMAGES:
-            yield number % 2, random.permutation(pool)[: WINDOW if number < 2 else WINDOW * 2 // 3]
+            yield half, random.permutation(pool)[: int(WINDOW * _SUBSET_SHARE) if pair else WINDOW]
+
+
+def _best_temperature(logits: np.ndarray, outcomes: np.ndarray) -> float:
+    return float(GRID[ece_by_temperature(logits, outcomes).argmin()])
 
 
 def _best_residual(logits: np.ndarray, outcomes: np.ndarray) -> list[float]:
     rows = logits > _LOWEST_RESIDUAL_LOGIT
-    if not rows.any():
-        return [1.0, 0.0]
-    terms, nothing = np.column_stack([logits[rows], np.ones(rows.sum())]), np.zeros((rows.sum(), 1))
+    count = np.count_nonzero(rows)
+    if not count:
+        return list(NO_RESIDUAL)
     problem = Problem(
-        terms, nothing, nothing[:, 0].astype(int), logits[rows], outcomes[rows], 1 + nothing[:, 0], 1
+        shared=np.column_stack([logits[rows], np.ones(count)]),
+        own=np.zeros((count, 1)),
+        class_id=np.zeros(count, int),
+        offset=logits[rows],
+        outcome=outcomes[rows],
+        weight=np.ones(count),
+        classes=1,
     )
-    penalty = Weights(np.diag([10.0, 2.0]), np.ones(1))
-    slope, offset = problem.solve(penalty).minimum(penalty).shared
-    return [1 + slope, offset]
+    penalty = Weights(np.diag(_RESIDUAL_PENALTY), np.ones(1))
+    return (problem.solve(penalty).minimum(penalty).shared + NO_RESIDUAL).tolist()

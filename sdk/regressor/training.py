@@ -1,23 +1,35 @@
 """`regressor fit`: from labelled runs to a validated ONNX file."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from edgecal.runtime.adaptation.drift import Summary
-from edgecal.runtime.adaptation.regressor import RegressorInfo, is_temperature_only, tables_digest
+from edgecal.runtime.adaptation.regressor import TEMPERATURE_IOUS, RegressorInfo
 from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
-from edgecal.runtime.common.files import PathLike, check_output, write_bytes
-from edgecal.runtime.common.reports import Report, Table
+from edgecal.runtime.common import kinds
+from edgecal.runtime.common.files import PathLike
+from edgecal.runtime.common.outputs import Outputs
+from edgecal.runtime.common.reports import Block, Table
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.run import Run
 from edgecal.sdk.regressor.conversion import to_onnx
-from edgecal.sdk.regressor.learning import HARM, Learnt, Recipe, summarise, validate, whole_runs
-from edgecal.sdk.regressor.models import paper_bootstrap
-from edgecal.sdk.regressor.sets import ImageSet, check_collected, image_sets
+from edgecal.sdk.regressor.learning import Learnt, Recipe
+from edgecal.sdk.regressor.models import Intervals, paper_bootstrap
+from edgecal.sdk.regressor.options import DEFAULT_BOOTSTRAP, DEFAULT_FEATURES, DEFAULT_MODEL, DEFAULT_SUBSETS
+from edgecal.sdk.regressor.sets import BOTH_HALVES, ImageSet, check_collected, image_sets
+from edgecal.sdk.regressor.validation import (
+    CONSTANT,
+    GUARDED,
+    LEFT_ALONE,
+    ORACLE,
+    UNGUARDED,
+    Validation,
+    validate,
+)
 from edgecal.sdk.runs.joining import Runs, load_runs, paths_among
 
 # The search takes time cubic in the number of image sets.
@@ -25,118 +37,126 @@ MOST_SETS = 600
 _LEAST_FOR_BOOTSTRAP = 5
 
 
+@dataclass(frozen=True)
+class RegressorFit:
+    """What `fit_regressor` wrote, and how it did on domains that it had not seen."""
+
+    path: Path
+    info: RegressorInfo
+    image_sets: int
+    validation: Validation
+    bootstrap: dict[str, Intervals] | None
+    """The temperature paper's bootstrap by IoU threshold, if it was run."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        data = asdict(self.validation) | {"predicts": self.info.predicts, "features": self.info.features}
+        if self.bootstrap is not None:
+            data["bootstrap"] = self.bootstrap
+        return data
+
+
 def fit_regressor(
     runs: Runs,
     output: PathLike,
     *,
     calibrator: PathLike | Calibrator | None = None,
-    features: str = "rich",
-    model: str = "krr",
-    subsets: int = 8,
+    features: str = DEFAULT_FEATURES,
+    model: str = DEFAULT_MODEL,
+    subsets: int = DEFAULT_SUBSETS,
     bootstrap: int | None = None,
-) -> Report:
-    """With a calibrator that has tables, learn a residual on top of it; otherwise the temperature."""
-    check_output(output, *paths_among(runs), None if isinstance(calibrator, Calibrator) else calibrator)
+    overwrite: bool = False,
+) -> RegressorFit:
+    """Train a regressor that corrects scores from unlabelled frames, and validate it on unseen domains.
+
+    Args:
+        runs: Two or more labelled runs of one detector, as `derive_domains` and `collect` make them.
+        output: The ONNX file to write.
+        calibrator: Learn a slope and an offset on top of this. Without one, or with one that is only a
+            temperature for IoU 0.5 or 0.75, learn the temperature itself.
+        features: "rich", "select", or the temperature paper's "moments", "quantiles" or "best3".
+        model: "krr" (kernel ridge), "svr" (support vectors) or "gpr" (Gaussian process).
+        subsets: How many more sets of images to draw from each run.
+        bootstrap: Resamples in the paper's bootstrap of a temperature. By default 1,000, and none for "svr".
+        overwrite: Whether `output` may replace a file that is not a regressor.
+
+    Returns:
+        The file's description and its validation. A regressor that fails validation is written too,
+        and always abstains.
+
+    Raises:
+        EdgecalError: The runs are too few, unlabelled or from different detectors, the calibrator is for
+            another detector, or `output` cannot be written.
+    """
+    file = Outputs([calibrator, *paths_among(runs)], overwrite).claim(output, kinds.REGRESSOR)
     loaded = load_runs(runs)
-    check_collected(loaded, least=2)
+    identity = check_collected(loaded, least=2)
     if len(loaded) * (subsets + 1) > MOST_SETS:
         raise EdgecalError(
-            f"{len(loaded)} runs with {subsets} subsets each pass the limit of {MOST_SETS} sets. "
-            "Lower --subsets."
+            f"{len(loaded)} runs with {subsets} subsets each make more than {MOST_SETS} sets of images, "
+            "which would take too long. Lower --subsets."
         )
-    recipe, bound = make_recipe(loaded[0], calibrator, features, model)
+    bound = None if calibrator is None else load_calibrator(calibrator).bound_to(identity)
+    recipe = Recipe.of(identity, bound, features, model)
     sets = image_sets(loaded, bound, subsets)
+    if bootstrap is None:
+        bootstrap = 0 if model == "svr" else DEFAULT_BOOTSTRAP
     # The matrices are small, so threads would only wait for each other.
     with threadpool_limits(1):
-        learnt, info, figures = train(sets, recipe)
-        whole, draws = whole_runs(sets), (0 if model == "svr" else 1000) if bootstrap is None else bootstrap
-        if recipe.tables is None and draws and len(whole) >= _LEAST_FOR_BOOTSTRAP:
-            x, best = (
-                np.array([one.features[learnt.columns] for one in whole]),
-                np.array([one.best for one in whole]),
-            )
-            figures["bootstrap"] = {
-                iou: paper_bootstrap(model, x, y, draws)
-                for iou, y in zip(("0.5", "0.75"), best.T, strict=True)
-            }
-    write_bytes(output, to_onnx(learnt.pipelines, learnt.shift, info))
-    verdict = (
-        "It may adapt, under its guards."
-        if info.validated
-        else "It will abstain, since validation did not favour it."
-    )
-    written = f"Wrote {output}: {model} on {', '.join(info.features)}, from {len(sets)} image sets. {verdict}"
-    return Report(
-        figures | {"predicts": info.predicts, "features": info.features},
-        [*report_blocks(figures, info), written],
-    )
+        learnt, info, validation = train(sets, recipe)
+        intervals = None if recipe.tables else _bootstrap(sets, learnt.columns, model, bootstrap)
+    file.write(to_onnx(learnt.pipelines, learnt.shift, info))
+    return RegressorFit(Path(output), info, len(sets), validation, intervals)
 
 
-def make_recipe(
-    run: Run, calibrator: PathLike | Calibrator | None, features: str, model: str
-) -> tuple[Recipe, Calibrator | None]:
-    identity = run.info.identity
-    assert identity is not None
-    bound = None if calibrator is None else load_calibrator(calibrator).bound_to(identity)
-    if bound is None or is_temperature_only(bound):
-        return Recipe(features, model, identity, None, bound.correct if bound else "0.5"), bound
-    if bound.reference is None:
-        raise EdgecalError(
-            "A residual needs a calibrator that was fitted on a run of at least 24 images from 'collect'."
-        )
-    return Recipe(
-        features,
-        model,
-        identity,
-        tables_digest(bound.tables),
-        bound.correct,
-        Summary.of_reference(bound.reference),
-    ), bound
+def train(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[Learnt, RegressorInfo, Validation]:
+    """The regressor from all of `sets`, with the description that says whether it may act."""
+    validation, learnt = validate(sets, recipe), Learnt(sets, recipe)
+    info = msgspec.structs.replace(learnt.info, validated=validation.validated, validation=str(validation))
+    return learnt, info, validation
 
 
-def train(sets: Sequence[ImageSet], recipe: Recipe) -> tuple[Learnt, RegressorInfo, dict[str, Any]]:
-    how, trials = validate(sets, recipe)
-    figures: dict[str, Any] = summarise(trials) | {"held_out": how}
-    learnt = Learnt(sets, recipe)
-    before, after = (figures["working_ece"][name] for name in ("left alone", "with guards"))
-    summary = (
-        f"on {how}, working ECE went from {before:.2f} to {after:.2f}, "
-        f"and rose by over {HARM} in {figures['harmed']:.0%} of {figures['domains']} domains"
-    )
-    return (
-        learnt,
-        msgspec.structs.replace(learnt.info, validated=figures["validated"], validation=summary),
-        figures,
-    )
+def _bootstrap(
+    sets: Sequence[ImageSet], columns: list[int], model: str, draws: int
+) -> dict[str, Intervals] | None:
+    whole_runs = [one for one in sets if one.half == BOTH_HALVES]
+    if not draws or len(whole_runs) < _LEAST_FOR_BOOTSTRAP:
+        return None
+    x = np.array([one.features[columns] for one in whole_runs])
+    temperatures = np.array([one.best for one in whole_runs]).T
+    return {
+        iou: paper_bootstrap(model, x, y, draws)
+        for iou, y in zip(TEMPERATURE_IOUS, temperatures, strict=True)
+    }
 
 
-def report_blocks(figures: dict[str, Any], info: RegressorInfo) -> Iterator[Table | str]:
-    targets = ("slope", "offset") if info.tables else ("T at IoU 0.5", "T at IoU 0.75")
-    rows = [
-        [
-            name,
-            *(f"{x:.3f}" for x in figures["mae"].get(name, ())),
-            *("", "")[: 2 * (name not in figures["mae"])],
-        ]
-        + [f"{figures[error][name]:.2f}" for error in ("working_ece", "ece")]
-        for name in ("left alone", "constant", "regressor", "with guards", "oracle")
-    ]
-    header = ["", *(f"MAE, {target}" for target in targets), "Working ECE", "ECE"]
-    yield Table(f"On {figures['held_out']}: {figures['domains']} domains", header, rows)
+def render_fit(fit: RegressorFit) -> Iterator[Block]:
+    found, predicted = fit.validation, fit.info.predicted_values
+    rows = []
+    for way in (LEFT_ALONE, CONSTANT, UNGUARDED, GUARDED, ORACLE):
+        misses = [f"{miss:.3f}" for miss in found.mae[way]] if way in found.mae else ["-" for _ in predicted]
+        rows.append([way, *misses, f"{found.working_ece[way]:.2f}", f"{found.ece[way]:.2f}"])
+    header = ["", *(f"Mean error, {name}" for name in predicted), "Working ECE", "ECE"]
+    yield Table(f"On {found.held_out}: {found.domains} domains", header, rows)
     yield (
-        f"With guards it abstained on {figures['abstained']:.0%} of the sets, "
-        f"and harmed {figures['harmed']:.0%} of the domains."
+        f"'{CONSTANT}' always applies the training sets' mean correction, and '{ORACLE}' the best one, "
+        f"which takes labels to know. With its guards, the regressor left {found.abstained:.0%} of the "
+        f"image sets alone, and made {found.harmed:.0%} of the domains worse."
     )
-    if "bootstrap" in figures:
-        rows = [
-            [
-                iou,
-                *(
-                    "{:.3f} [{:.3f}, {:.3f}]".format(*found[name]) if name in found else "-"
-                    for name in ("mae", "rmse", "r2")
-                ),
-            ]
-            for iou, found in figures["bootstrap"].items()
-        ]
-        title = "The paper's bootstrap, which flatters: near copies of a run fall on both sides"
-        yield Table(title, ["IoU", "MAE", "RMSE", "R2"], rows)
+    if fit.bootstrap is not None:
+        yield _bootstrap_table(fit.bootstrap)
+    if fit.info.validated:
+        verdict = "It did better than leaving the scores alone, so --adapt will use it."
+    else:
+        verdict = "It did not do better than leaving the scores alone, so --adapt will change nothing."
+    features = ", ".join(fit.info.features)
+    yield f"Wrote {fit.path}: {fit.info.model} on {features}, from {fit.image_sets} image sets. {verdict}"
+
+
+def _bootstrap_table(bootstrap: dict[str, Intervals]) -> Table:
+    def cell(interval: list[float] | None) -> str:
+        return "-" if interval is None else "{:.3f} [{:.3f}, {:.3f}]".format(*interval)
+
+    rows = [[iou, *(cell(x.get(name)) for name in ("mae", "rmse", "r2"))] for iou, x in bootstrap.items()]
+    title = "The paper's bootstrap, which flatters: near copies of a run fall on both sides"
+    return Table(title, ["IoU", "MAE", "RMSE", "R2"], rows)
