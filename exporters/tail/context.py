@@ -5,7 +5,7 @@ it. So a feature looks only at the candidates, at higher-ranked survivors, and a
 FRAME_FLOOR, which are never skipped. Calibrators name their features: never change what one means.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -156,50 +156,3 @@ def _frame_features(
 
 def _log_mass(mass: Value) -> Value:
     return (mass * _MASS_GAIN + 1.0).op("Log")
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """Other boxes in the rows, against the survivors in the columns."""
-
-    overlaps: Overlaps
-    same_class: Value
-    ranks: Value
-    """(rows, 1)."""
-    scores: Value
-    """(rows, 1)."""
-
-    @classmethod
-    def of(cls, others: Boxes, survivors: Boxes) -> "Pairs":
-        return cls(
-            Overlaps.of(others.xyxy, survivors.xyxy),
-            others.classes.unsqueeze(1).op("Equal", survivors.classes).cast(),
-            others.ranks.unsqueeze(1),
-            others.logits.unsqueeze(1).op("Sigmoid"),
-        )
-
-    def take(self, rows: Value) -> "Pairs":
-        """Cheaper than comparing those rows afresh: on a CPU, the number of nodes is what costs."""
-        overlaps = replace(
-            self.overlaps, iou=self.overlaps.iou.take(rows), shared=self.overlaps.shared.take(rows)
-        )
-        return Pairs(overlaps, *(table.take(rows) for table in (self.same_class, self.ranks, self.scores)))
-
-
-def survivor_features(pairs: Pairs, survivors: Boxes) -> list[Value]:
-    return _survivor_features(survivors, survivors.logits.sigmoid(), pairs.ranks.graph.value("content"))
-
-
-def graph_features(pairs: Pairs, survivors: Boxes, anchor_best: Value, nms_iou: float) -> list[Value]:
-    """GRAPH_FEATURES, each (1, n), from the candidates against the survivors.
-
-    `anchor_best` is the best logit of any class at each survivor's anchor.
-    """
-    iou = pairs.overlaps.iou
-    suppressed = ((pairs.ranks > survivors.ranks) & (iou > nms_iou)).cast() * pairs.same_class * pairs.scores
-    mass = suppressed.sum(0, keepdims=True)
-    return [
-        (mass / (survivors.logits.op("Sigmoid") + TINY_AREA) + 1.0).op("Log"),
-        (suppressed * iou).sum(0, keepdims=True) / (mass + TINY_AREA),
-        (anchor_best - survivors.logits).unsqueeze(0),
-    ]

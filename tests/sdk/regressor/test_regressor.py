@@ -33,7 +33,7 @@ Y = 1 + 0.3 * np.sin(X[:, 0])
 
 @pytest.fixture(scope="module")
 def domains(tmp_path_factory, calibrated, scenes):
-    return sdk.derive_domains(calibrated, scenes, tmp_path_factory.mktemp("domains")).data["runs"]
+    return sdk.derive_domains(calibrated, scenes, tmp_path_factory.mktemp("domains"), threads=1).data["runs"]
 
 
 @pytest.mark.parametrize("model", MODELS)
