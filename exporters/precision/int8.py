@@ -1,80 +1,76 @@
-"""Choosing which convolutions run in INT8, by measuring what each does to the detections."""
+"""Choosing which layers run in INT8, by measuring what each does to the detections."""
 
-import hashlib
-from collections.abc import Collection, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import onnx
 
-from edgecal.exporters.graph.editing import rebuild, runner
+from edgecal.exporters.graph.editing import rebuild
+from edgecal.exporters.precision.judge import Judge
 from edgecal.exporters.precision.qdq import Quantiser
-from edgecal.exporters.sources.layouts import BOXES, SCORES
-from edgecal.runtime.common.reports import with_progress
-from edgecal.runtime.formats.spec import IMAGE
+from edgecal.exporters.precision.ranges import Feeds
+from edgecal.exporters.precision.smoothing import smoothed
+from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.targets import Profile
-from edgecal.runtime.inference.boxes import paired_iou
 
-_RANKING_FRAMES, _TRIAL_FRAMES = 5, 16
-# See `_Judge.error`. On the stand-in, the mAP lost at this error is within the noise of 450 images.
-_TOLERANCE = 0.012
-# Beyond this share of the work in float, FP16 serves better than INT8.
-_MOST_IN_FLOAT = 0.35
-# Writing and activating one output costs about as much as this many multiplications.
-_WORK_PER_OUTPUT = 50
-_NOTABLE_SCORE = 0.01
+log = logging.getLogger("edgecal")
+
+# Of `Judge.error`. On the stand-in, the mAP lost at this error is within the noise of 450 images.
+TOLERANCE = 0.012
+_TRIAL_FRAMES = 16
+# With less of the work in INT8, FP16 serves as well on hardware that has it.
+_WORTHWHILE_SHARE = 0.65
+# Under this sum of scores, about one object's, the images cannot show what INT8 does.
+_LEAST_SCORE_MASS = 1.0
 
 
 def to_int8(
     body: onnx.ModelProto,
     ends: Sequence[str],
-    scored: onnx.ModelProto,
-    frames: Sequence[np.ndarray],
+    with_scores: Callable[[onnx.ModelProto], onnx.ModelProto],
+    frames: Sequence[Feeds],
     profile: Profile,
 ) -> tuple[onnx.ModelProto, str]:
-    """The body up to `ends` in INT8, and a hash of its ranges. `scored` also gives scores and boxes."""
-    body = rebuild(body, outputs=ends)
+    """The body up to `ends` in INT8 as far as TOLERANCE allows, and a hash of its ranges."""
+    trial_frames = frames[:: max(len(frames) // _TRIAL_FRAMES, 1)][:_TRIAL_FRAMES]
+    body = smoothed(body, trial_frames)
+    scored, body = with_scores(body), rebuild(body, outputs=ends)
     quantiser = Quantiser(body, frames, profile)
-    judge = _Judge(quantiser, scored, frames[:: max(len(frames) // _TRIAL_FRAMES, 1)][:_TRIAL_FRAMES])
-    work = {
-        name: np.prod(quantiser.index.shape(name), dtype=float) * (weights[0].size + _WORK_PER_OUTPUT)
-        for name, (weights, _, _) in quantiser.weights.items()
-    }
-    layers = with_progress(work, "Trying each layer in INT8", len(work))
-    harm = {name: judge.error([name], _RANKING_FRAMES) / work[name] for name in layers}
-    integer = sorted(work, key=harm.__getitem__)
-    while judge.error(integer, _TRIAL_FRAMES) > _TOLERANCE:
-        if sum(work[name] for name in integer[:-1]) < (1 - _MOST_IN_FLOAT) * sum(work.values()):
-            break
-        integer.pop()
-    quantised = quantiser.apply(body, integer)
-    digest = hashlib.sha256(profile.name.encode())
-    for name in sorted(integer):
-        digest.update(np.float32(quantiser.scales[quantiser.convolutions[name].input[0]].step).tobytes())
-        digest.update(quantiser.weights[name][0].tobytes())
-    return quantised, digest.hexdigest()
+    work = {name: layer.work for name, layer in quantiser.layers.items()}
+    if not work:
+        raise EdgecalError("This network has no layer that INT8 could speed up. Use --precision fp32.")
+    judge = Judge(quantiser, scored, trial_frames)
+    integer = choose_layers(work, judge.error, judge.errors_alone)
+    share = sum(work[name] for name in integer) / sum(work.values())
+    if judge.score_mass < _LEAST_SCORE_MASS:
+        log.warning(
+            "The detector finds almost nothing in these images, so INT8's accuracy could not be checked. "
+            "Export again with images that show your classes."
+        )
+    if share < _WORTHWHILE_SHARE:
+        log.warning(
+            "Only %.0f%% of the network's work runs in INT8, since more would move its scores and boxes too "
+            "far. Expect little gain in speed; --precision fp16 may serve you better.",
+            100 * share,
+        )
+    return quantiser.apply(body, integer), quantiser.digest(integer)
 
 
-class _Judge:
-    """Compares a partly quantised network with FP32, at the anchors where FP32 sees something."""
-
-    def __init__(self, quantiser: Quantiser, scored: onnx.ModelProto, frames: Sequence[np.ndarray]) -> None:
-        self.quantiser, self.scored, self.frames = quantiser, scored, frames
-        run = runner(scored)
-        # Only the scores that count are kept: whole tables of a large vocabulary would fill the memory.
-        self.expected = [_notable(run({IMAGE: frame})) for frame in frames]
-
-    def error(self, integer: Collection[str], frames: int) -> float:
-        """Squared change in root score plus squared loss of IoU, per unit of score. It needs no labels."""
-        run = runner(self.quantiser.apply(self.scored, integer))
-        total, mass = 0.0, 1.0
-        for frame, (anchors, scores, boxes) in zip(self.frames[:frames], self.expected, strict=False):
-            found = run({IMAGE: frame})
-            total += ((np.sqrt(np.abs(found[SCORES][anchors])) - np.sqrt(scores)) ** 2).sum()
-            total += scores.max(axis=1) @ (1 - paired_iou(found[BOXES][anchors], boxes)) ** 2
-            mass += scores.sum()
-        return total / mass
-
-
-def _notable(outputs: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    anchors = np.flatnonzero(outputs[SCORES].max(axis=1) > _NOTABLE_SCORE)
-    return anchors, np.abs(outputs[SCORES][anchors]), outputs[BOXES][anchors]
+def choose_layers(
+    work: Mapping[str, float],
+    error: Callable[[Sequence[str]], float],
+    errors_alone: Callable[[], Mapping[str, float]],
+) -> list[str]:
+    """The layers that do the least harm for their work, as many as keep `error` within TOLERANCE."""
+    if error(list(work)) <= TOLERANCE:
+        return list(work)
+    harm = errors_alone()
+    ranked = sorted(work, key=lambda name: harm[name] / work[name])
+    within, beyond = 0, len(ranked)
+    while beyond - within > 1:
+        middle = (within + beyond) // 2
+        if error(ranked[:middle]) <= TOLERANCE:
+            within = middle
+        else:
+            beyond = middle
+    return ranked[:within]

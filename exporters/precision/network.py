@@ -8,6 +8,7 @@ import onnx
 
 from edgecal.exporters.precision.fp16 import to_fp16
 from edgecal.exporters.precision.int8 import to_int8
+from edgecal.runtime.formats.spec import IMAGE
 from edgecal.runtime.formats.targets import Precision, Profile
 
 
@@ -35,5 +36,6 @@ class Network:
 def at_precision(body: onnx.ModelProto, precision: Precision, profile: Profile, trial: Trial) -> Network:
     """Inputs and outputs stay float32 at every precision."""
     if precision == "int8":
-        return Network(*to_int8(body, trial.ends, trial.with_scores(body), trial.frames, profile))
+        frames = [{IMAGE: frame, **trial.feeds} for frame in trial.frames]
+        return Network(*to_int8(body, trial.ends, trial.with_scores, frames, profile))
     return Network(to_fp16(body) if precision == "fp16" else body)

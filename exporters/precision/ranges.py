@@ -1,19 +1,26 @@
-"""What INT8 learns from a user's images: each tensor's values, and each convolution's inputs."""
+"""What INT8 learns from a user's images: each tensor's values, and each layer's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from scipy.linalg.blas import ssyrk
 
-from edgecal.exporters.graph.editing import Index, attribute, rebuild, runner
-from edgecal.runtime.formats.spec import IMAGE
+from edgecal.exporters.graph.editing import attribute, rebuild, runner
+from edgecal.exporters.precision.layers import Layer
+from edgecal.runtime.common.reports import with_progress
 
-_VALUES_PER_FRAME = 4096
-_TOP_PER_FRAME = 64
+Feeds = Mapping[str, np.ndarray]
+
+_VALUES_PER_FRAME = 2048
+_PEAKS_PER_FRAME = 64
+_SAMPLE_SIZE = _VALUES_PER_FRAME + 2 * _PEAKS_PER_FRAME
 _WINDOWS_PER_FRAME = 128
 # Past this many inputs per output, the second moments cost more than they gain.
 _WIDEST_WINDOW = 2400
+# The shares of the largest value at which a range may end.
+_CLIPPINGS = np.linspace(0.15, 1, 35)
 
 
 @dataclass(frozen=True)
@@ -25,91 +32,85 @@ class Scale:
 
 @dataclass(frozen=True)
 class Observed:
-    values: dict[str, tuple[np.ndarray, np.ndarray]]
-    """By tensor: a sample of its values, and how many values each stands for."""
+    samples: dict[str, np.ndarray]
+    """By tensor: a row for each frame, of random values and then peaks."""
+    sizes: dict[str, int]
     moments: dict[str, np.ndarray]
-    """By a convolution's output: the second moments of its input windows, with a constant 1 last."""
+    """By layer: the second moments of its input windows, with a constant 1 last."""
+
+    def values(self, tensors: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """These tensors' samples together, and how many values each stands for."""
+        values = np.stack([self.samples[name] for name in tensors])
+        counts = np.ones_like(values)
+        for own, name in zip(counts, tensors, strict=True):
+            own[:, :_VALUES_PER_FRAME] += self.sizes[name] / _VALUES_PER_FRAME
+        return values.ravel(), counts.ravel()
 
 
 def observe(
-    body: onnx.ModelProto,
-    tensors: Sequence[str],
-    convolutions: Sequence[onnx.NodeProto],
-    frames: Sequence[np.ndarray],
+    body: onnx.ModelProto, tensors: Sequence[str], layers: Mapping[str, Layer], frames: Sequence[Feeds]
 ) -> Observed:
-    index, run = Index(body), runner(rebuild(body, outputs=tensors))
-    random = np.random.default_rng(0)
-    samples: dict[str, list[np.ndarray]] = {name: [] for name in tensors}
-    moments: dict[str, np.ndarray] = {}
-    for frame in frames:
-        found = run({IMAGE: frame})
-        for name, tensor in found.items():
-            flat = tensor.ravel()
-            # A random sample would miss the rare large values, which are the ones that get clipped.
-            peaks = flat[: len(flat) // _TOP_PER_FRAME * _TOP_PER_FRAME].reshape(_TOP_PER_FRAME, -1)
-            extremes = [peaks.max(axis=1, initial=0), peaks.min(axis=1, initial=0)]
-            samples[name].append(
-                np.concatenate([flat[random.integers(len(flat), size=_VALUES_PER_FRAME)], *extremes])
-            )
-        for node in convolutions:
-            shape = tuple(index.constants[node.input[1]].dims)
-            if attribute(node, "group", 1) == 1 and np.prod(shape[1:]) <= _WIDEST_WINDOW:
-                rows = _windows(found[node.input[0]][0], shape[2:], random)
-                rows /= np.sqrt(len(rows) * len(frames))
-                product = rows.T @ rows
-                moments[node.output[0]] = np.add(product, moments.get(node.output[0], 0), out=product)
-    counts = np.r_[np.ones(_VALUES_PER_FRAME), np.zeros(2 * _TOP_PER_FRAME)]
-    values = {
-        name: (np.concatenate(parts), np.tile(1 + counts * found[name].size / _VALUES_PER_FRAME, len(parts)))
-        for name, parts in samples.items()
+    """Run the body on `frames`. Memory does not grow with their number, but for the small samples."""
+    wanted = list(dict.fromkeys([*tensors, *(layer.input for layer in layers.values())]))
+    run, random = runner(rebuild(body, outputs=wanted)), np.random.default_rng(0)
+    samples = {name: np.empty((len(frames), _SAMPLE_SIZE), np.float32) for name in tensors}
+    moments = {
+        name: np.zeros((width + 1, width + 1), np.float32, order="F")
+        for name, layer in layers.items()
+        if (width := np.prod(layer.shape[1:])) <= _WIDEST_WINDOW and attribute(layer.node, "group", 1) == 1
     }
-    return Observed(values, moments)
+    sizes = {}
+    for number, feeds in enumerate(with_progress(frames, "Taking INT8's ranges", len(frames))):
+        found = run(feeds)
+        for name, sample in samples.items():
+            sizes[name], sample[number] = found[name].size, _sample(found[name].ravel(), random)
+        for name, total in moments.items():
+            rows = _windows(found[layers[name].input], layers[name], random)
+            # This adds to the upper triangle in place.
+            ssyrk(1 / (len(rows) * len(frames)), rows.T, beta=1, c=total, overwrite_c=True)
+        del found
+    for total in moments.values():
+        total += np.triu(total, 1).T
+    return Observed(samples, sizes, moments)
 
 
 def best_scale(values: np.ndarray, counts: np.ndarray, symmetric: bool, lowest: float = -np.inf) -> Scale:
     """The range with the least squared error from rounding and clipping together."""
     values = np.maximum(values, lowest)
     low, high = min(float(values.min()), 0.0), max(float(values.max()), 1e-6)
-    shares = np.linspace(0.15, 1, 35)
     if symmetric:
         values, low, high = np.abs(values), 0.0, max(high, -low)
-    tail = values > shares[0] * high
-    excess = np.maximum(values[tail] - (shares * high)[:, None], 0)
-    steps = (shares * high - low) / (127 if symmetric else 255)
-    step = float(np.float32(steps[np.argmin(excess**2 @ counts[tail] + steps**2 / 12 * counts.sum())]))
-    return (
-        Scale(step, 0, np.int8)
-        if symmetric
-        else Scale(step, min(int(np.ceil(-low / step - 0.25)), 255), np.uint8)
-    )
+    ends = (_CLIPPINGS * high).astype(np.float32)
+    large = values > ends[0]
+    clipping_errors = np.maximum(values[large] - ends[:, None], 0) ** 2 @ counts[large]
+    steps = (ends - low) / (127 if symmetric else 255)
+    rounding_errors = steps**2 / 12 * counts.sum()
+    step = float(steps[np.argmin(clipping_errors + rounding_errors)])
+    if symmetric:
+        return Scale(step, 0, np.int8)
+    # The zero is rounded up, unless that would spend a step on less than a quarter of one.
+    return Scale(step, min(int(np.ceil(-low / step - 0.25)), 255), np.uint8)
 
 
-def round_weights(
-    weights: np.ndarray, bias: np.ndarray, moments: np.ndarray | None
-) -> tuple[np.ndarray, ...]:
-    """int8 weights, their step per output channel, and the bias.
-
-    Given the inputs' moments, weights are rounded one input at a time, and those not yet rounded,
-    and last the bias, absorb each rounding's effect on the output.
-    """
-    rows = np.column_stack([weights.reshape(len(weights), -1), bias]).astype(float)
-    step = np.maximum(np.abs(rows[:, :-1]).max(axis=1), 1e-8).astype(np.float32) / np.float32(127)
-    rest = (rows / step[:, None]).T.copy()
-    if moments is not None:
-        # The damping keeps the inverse sound where the frames were few or flat.
-        damping = np.r_[np.full(len(moments) - 1, 0.01 * np.diag(moments)[:-1].mean() + 1e-9), 1e-3]
-        factor = np.linalg.cholesky(np.linalg.inv(moments.astype(float) + np.diag(damping)))
-        errors = np.zeros_like(rest)
-        for place in range(len(rest)):
-            rest[place] -= factor[place, :place] @ errors[:place]
-            errors[place] = (rest[place] - np.clip(np.round(rest[place]), -127, 127)) / factor[place, place]
-    rounded = np.clip(np.round(rest[:-1].T), -127, 127).astype(np.int8).reshape(weights.shape)
-    return rounded, step, (rest[-1] * step).astype(np.float32)
+def _sample(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Random values and then peaks, since chance would miss the rare large ones that get clipped."""
+    runs = values[: len(values) // _PEAKS_PER_FRAME * _PEAKS_PER_FRAME].reshape(_PEAKS_PER_FRAME, -1)
+    drawn = values[random.integers(len(values), size=_VALUES_PER_FRAME)]
+    return np.concatenate([drawn, runs.max(axis=1, initial=0), runs.min(axis=1, initial=0)])
 
 
-def _windows(tensor: np.ndarray, kernel: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    tensor = np.pad(tensor, [(0, 0), *((side // 2, side // 2) for side in kernel)])
-    views = np.lib.stride_tricks.sliding_window_view(tensor, kernel, axis=(1, 2))
-    rows, columns = (random.integers(side, size=_WINDOWS_PER_FRAME) for side in views.shape[1:3])
-    picked = views[:, rows, columns].swapaxes(0, 1).reshape(_WINDOWS_PER_FRAME, -1)
-    return np.column_stack([picked, np.ones(_WINDOWS_PER_FRAME, np.float32)])
+def _windows(tensor: np.ndarray, layer: Layer, random: np.random.Generator) -> np.ndarray:
+    """What the layer multiplies its weights by at some random places, with a 1 for the bias."""
+    if layer.is_convolution:
+        rows, columns = (
+            random.integers(size, size=(_WINDOWS_PER_FRAME, 1)) + np.arange(side) - side // 2
+            for size, side in zip(tensor.shape[2:], layer.shape[2:], strict=True)
+        )
+        rows, columns = rows[:, :, None], columns[:, None, :]
+        height, width = tensor.shape[2:]
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        planes = tensor[0].reshape(-1, height * width)
+        picked = np.where(inside, planes.take(rows * width + columns, axis=1, mode="clip"), 0).swapaxes(0, 1)
+    else:
+        picked = tensor[random.integers(len(tensor), size=_WINDOWS_PER_FRAME)]
+    return np.column_stack([picked.reshape(_WINDOWS_PER_FRAME, -1), np.ones(_WINDOWS_PER_FRAME, np.float32)])

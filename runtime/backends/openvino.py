@@ -10,7 +10,7 @@ import numpy as np
 from edgecal.runtime.backends.ort import open_session
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError, needs_extra
-from edgecal.runtime.formats.spec import ModelSpec
+from edgecal.runtime.formats.spec import IMAGE, TEXT, ModelSpec
 
 _CONVERTER = "openvino.tools.ovc"
 # The tail's nodes are small, and a larger pool would compete with OpenVINO's own.
@@ -47,9 +47,13 @@ class OpenVinoBackend:
         }
         inputs = {port.get_any_name() for port in whole.inputs}
         self._ends = [tensor.name for tensor in self._tail.get_inputs() if tensor.name not in inputs]
-        body = openvino.Model([named[name] for name in self._ends], [whole.input("image").get_node()])
-        # Left to itself, OpenVINO would drop to bfloat16 on some CPUs, and so move the scores.
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
+        self._starts = [name for name in (IMAGE, TEXT) if name in inputs]
+        starts = [whole.input(name).get_node() for name in self._starts]
+        body = openvino.Model([named[name] for name in self._ends], starts)
+        settings: dict[str, int | str] = {"INFERENCE_NUM_THREADS": threads or 0}
+        # Left to itself, OpenVINO runs float layers in 16 bits on a CPU that has them, at twice the speed.
+        if spec.precision == "fp32":
+            settings["INFERENCE_PRECISION_HINT"] = "f32"
         self._request = core.compile_model(body, "CPU", settings).create_infer_request()
         self._inputs: dict[str, np.ndarray] = {}
 
@@ -60,7 +64,8 @@ class OpenVinoBackend:
         """OpenVINO takes the image as it lies."""
 
     def run(self, image: np.ndarray) -> Mapping[str, np.ndarray]:
-        features = self._request.infer([image], share_inputs=True, share_outputs=True).to_tuple()
+        starts = [image if name == IMAGE else self._inputs[name] for name in self._starts]
+        features = self._request.infer(starts, share_inputs=True, share_outputs=True).to_tuple()
         feeds = self._inputs | dict(zip(self._ends, features, strict=True))
         return dict(zip(self._outputs, self._tail.run(self._outputs, feeds), strict=True))
 

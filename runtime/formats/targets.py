@@ -24,6 +24,8 @@ class Profile:
     """Whether it pays to run wide 3x3 convolutions by Winograd's method down the columns."""
     quantises_every_tensor: bool = False
     """INT8 fuses only if results and biases are quantised too, and not just a convolution's input."""
+    moves_int8: bool = False
+    """Joining, pooling and upsampling pass INT8 on by themselves, and a Q/DQ pair after them only costs."""
     symmetric_int8: bool = False
     """INT8 must be symmetric, with float weights that the runtime quantises itself."""
 
@@ -41,7 +43,7 @@ PROFILES: dict[Target, Profile] = {
         Profile(
             name="tensorrt", backend="ort-cpu", builds_engine=True, fixed_shapes=True, symmetric_int8=True
         ),
-        Profile(name="openvino", backend="openvino", separate_tail=True),
+        Profile(name="openvino", backend="openvino", separate_tail=True, moves_int8=True),
     )
 }
 DEFAULT_TARGET: Target = "cpu"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgecal.exporters.precision.ranges import round_weights
+from edgecal.exporters.precision.gptq import round_weights
 
 
 @pytest.mark.parametrize("spread", [0, 0.3])
