@@ -15,6 +15,7 @@ def calibrated_logits(
     """`classes` are int64 (n,), `logits` (n,), `size` (n, 1) and `context` (n, features)."""
     in_probability, blended = (inputs[names.MODES] > 0.5).split(1, 1)
     offsets = _curves(context.unsqueeze(2), inputs[names.CONTEXT_TABLE]).sum(-1)
+    offsets = offsets.op("Min", inputs[names.CONTEXT_LIMIT])
     evidence = (logits / inputs[names.TEMPERATURE] + offsets).reshape(-1, 1, 1)
     score = in_probability.where(evidence.sigmoid(), evidence)
     per_size = _curves(score, inputs[names.SCORE_TABLE].take(classes, axis=1))

@@ -31,6 +31,7 @@ MODES = "table_modes"  # (2,): linear in probability; blended sizes
 SIZE_TABLE = "size_table"  # (2, classes, sizes): start, steepness
 SCORE_TABLE = "score_table"  # (3, classes, sizes, knots): start, steepness, rise
 CONTEXT_TABLE = "context_table"  # (3, features, knots)
+CONTEXT_LIMIT = "context_limit"  # (1,): the most that the context curves may add up to
 
 NEUTRAL_RESIDUAL = (1.0, 0.0)
 # A threshold that no confidence reaches.
@@ -64,6 +65,7 @@ def table_inputs(tables: Tables, classes: int, features: Sequence[str]) -> dict[
         SIZE_TABLE: _size_ramps(surfaces, tables.blended)[:, rows],
         SCORE_TABLE: _ramps(curves).reshape(3, -1, MAX_SIZES, MAX_KNOTS)[:, rows],
         CONTEXT_TABLE: _ramps([tables.context.get(name, _FLAT) for name in features]),
+        CONTEXT_LIMIT: [getattr(tables, "most_context", 1e6)],
     }
     return {name: np.ascontiguousarray(value, np.float32) for name, value in values.items()}
 
@@ -130,6 +132,7 @@ def lowest_useful_logit(inputs: Mapping[str, np.ndarray], zero_features: Sequenc
     if in_probability:
         lowest = float(logit(lowest)) if lowest > _TINY else -np.inf
     most_context = _most_context(inputs[CONTEXT_TABLE], zero_features)
+    most_context = min([most_context, *inputs.get(CONTEXT_LIMIT, ())])
     return float((lowest - most_context) * inputs[TEMPERATURE][0] - _ROUNDING)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from edgecal.runtime.calibration.table_inputs import (
+    CONTEXT_LIMIT,
     NEVER,
     THRESHOLDS,
     Threshold,
@@ -13,6 +14,7 @@ from edgecal.runtime.calibration.table_inputs import (
     table_inputs,
 )
 from edgecal.runtime.calibration.tables import Tables
+from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats import spec as tensors
 from edgecal.runtime.formats.spec import EMPTY, ModelSpec
 from edgecal.runtime.frames.letterbox import Placement
@@ -41,6 +43,11 @@ def vocabulary_inputs(spec: ModelSpec) -> Inputs:
     """The calibrator's tables, and any live prompts."""
     tables = spec.calibrator.tables if spec.calibrator else Tables()
     values = table_inputs(tables, spec.class_slots, spec.context)
+    if not spec.limits_context and values.pop(CONTEXT_LIMIT)[0] < 1e6:
+        raise EdgecalError(
+            "The calibrator limits its context offsets, which a model of this age cannot do. "
+            "Export the model again from its source."
+        )
     if spec.prompts is not None:
         used = len(spec.identity.vocabulary)
         embeddings = spec.prompts.rows(used)
