@@ -1,6 +1,7 @@
 """Building a TensorRT engine on the device, and checking it before it takes its name."""
 
 import shlex
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from edgecal.runtime.backends import ENGINE_SUFFIXES
 from edgecal.runtime.backends.tensorrt import TensorRTBackend
 from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike, read_bytes
-from edgecal.runtime.common.outputs import Outputs
+from edgecal.runtime.common.outputs import Output, Outputs
 from edgecal.runtime.common.reports import Block
 from edgecal.runtime.engine import nvidia
 from edgecal.runtime.engine.compiler import CACHE_SUFFIX, Compiler
@@ -18,6 +19,7 @@ from edgecal.runtime.engine.description import EngineFiles, EngineInfo, info_pat
 from edgecal.runtime.engine.reference import reference_for, reference_path
 from edgecal.runtime.engine.verification import Verdict, Verification, compare, render_verification
 from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.formats import text_encoder
 from edgecal.runtime.formats.metadata import read_spec
 from edgecal.runtime.formats.targets import Precision
 
@@ -60,7 +62,7 @@ def build(
 
     Args:
         model: An ONNX file that was exported for the tensorrt target.
-        output: The engine. Its description is written beside it.
+        output: The engine. Its description is written beside it, and so is any text encoder.
         workspace_mib: The most scratch memory that one layer may use.
         timing_cache: Where TensorRT keeps its timings for the next build; by default beside the engine.
         images: Frames to check on, in place of the model's reference file. They need ONNX Runtime.
@@ -89,6 +91,7 @@ def build(
     library, gpu = nvidia.load_tensorrt(), nvidia.current_gpu()
     compiler = Compiler(library, workspace_mib)
     cache = outputs.claim(timing_cache or output.with_suffix(CACHE_SUFFIX), compiler.timing_caches)
+    encoder = _claim_encoder(outputs, model, output) if spec.prompts else None
     reference = reference_for(model, images) if gpu else None
 
     plan, inputs = compiler.compile(read_bytes(model, "model"), spec.precision, cache)
@@ -103,6 +106,9 @@ def build(
             ) from error
     files = failed if verification and verification.verdict == "failed" else good
     files.write(plan, info)
+    if encoder and files is good:
+        with encoder.scratch() as copy:
+            shutil.copyfile(text_encoder.encoder_path(model), copy)
     return Build(
         model=Path(model),
         engine=files.engine.path,
@@ -112,6 +118,14 @@ def build(
         inputs=tuple(inputs),
         verification=verification,
     )
+
+
+def _claim_encoder(outputs: Outputs, model: PathLike, engine: Path) -> Output | None:
+    """An engine looks for its text encoder under its own name, so that may need a copy."""
+    source, wanted = text_encoder.encoder_path(model), text_encoder.encoder_path(engine)
+    if not source.is_file() or (wanted.exists() and wanted.samefile(source)):
+        return None
+    return outputs.claim(wanted, text_encoder.KIND)
 
 
 def render_build(built: Build) -> Iterator[Block]:
