@@ -4,13 +4,14 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgecal.exporters.graph.builder import IR_VERSION, Builder, tensor_info
 from edgecal.runtime.backends.ort import load_onnxruntime, open_session
@@ -157,17 +158,9 @@ def rebuild(
     extra, replace = extra or Builder(), replace or {}
     aliases = [helper.make_node("Identity", [new], [old]) for old, new in replace.items()]
     everything = [*(model.graph.node if nodes is None else nodes), *extra.nodes, *aliases]
-    maker = {name: index for index, node in enumerate(everything) for name in node.output if name}
     wanted = model.graph.output if outputs is None else outputs
     ends = [tensor_info(output, None) if isinstance(output, str) else output for output in wanted]
-
-    needs: dict[int, list[int]] = {}
-    pending = [maker[end.name] for end in ends if end.name in maker]
-    while pending:
-        if (index := pending.pop()) not in needs:
-            needs[index] = [maker[name] for name in tensors_read(everything[index]) if name in maker]
-            pending.extend(needs[index])
-    kept = [everything[index] for index in TopologicalSorter(needs).static_order()]
+    kept = _needed_in_order(_last_producers(everything), ends)
     used = {name for node in kept for name in tensors_read(node)}
     constants = [tensor for tensor in (*model.graph.initializer, *extra.constants) if tensor.name in used]
     starts = [info for info in (model.graph.input if inputs is None else inputs) if info.name in used]
@@ -179,6 +172,33 @@ def rebuild(
     for tensor in constants:
         rebuilt.graph.initializer.add().CopyFrom(tensor)
     return rebuilt
+
+
+def _last_producers(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Where several nodes make one tensor, the last one does."""
+    maker = {name: node for node in nodes for name in node.output}
+    kept = []
+    for node in nodes:
+        results = [x if not x or maker[x] is node else f"{x}/replaced" for x in node.output]
+        if results == node.output:
+            kept.append(node)
+        elif set(results) & set(node.output):
+            kept.append(copy_node(node, list(node.input), results))
+    return kept
+
+
+def _needed_in_order(
+    nodes: Sequence[onnx.NodeProto], ends: Sequence[onnx.ValueInfoProto]
+) -> list[onnx.NodeProto]:
+    made = {name for node in nodes for name in node.output}
+    # Weights pass as inputs, so none is copied.
+    given = {*(name for node in nodes for name in tensors_read(node)), *(end.name for end in ends)} - made
+    inputs = [onnx.ValueInfoProto(name=name) for name in given]
+    graph = ir.serde.deserialize_graph(onnx.GraphProto(node=nodes, input=inputs, output=ends))
+    originals = dict(zip(graph, nodes, strict=True))
+    graph.sort()
+    RemoveUnusedNodesPass()(ir.Model(graph, ir_version=IR_VERSION))
+    return [originals[node] for node in graph]
 
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
