@@ -187,7 +187,7 @@ def write_model(
         kept = spec.regressor if spec.calibrator and spec.calibrator.tables == bound.tables else None
         spec = replace(spec, calibrator=bound, regressor=kept)
     if regressor is not None:
-        if frozen and getattr(frozen, "frozen", True):
+        if frozen and frozen.frozen:
             raise EdgecalError(
                 "A frozen model cannot adapt, so it takes no regressor. Leave one of them out."
             )

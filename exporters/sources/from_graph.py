@@ -165,7 +165,7 @@ def _for_one_image(
 ) -> onnx.ModelProto:
     refusal = EdgecalError(
         f"{name} has its batch size built in, and edgecal cannot undo that. Export it with a batch of 1; "
-        "edgecal's --frozen --batch makes a batched model from that."
+        "edgecal's own --batch makes a batched model from that."
     )
     try:
         single = simplify(with_batch_of_one(model))

@@ -1,6 +1,8 @@
 """`export`, and the options that shape a graph."""
 
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Literal, get_args
+
+import click
 
 from edgecal.runtime.common import defaults
 from edgecal.runtime.formats.targets import DEFAULT_PRECISION, DEFAULT_TARGET, PROFILES, Precision
@@ -66,6 +68,12 @@ FROZEN = together(
 @option("--regressor", "Carry this regressor, so that the model can adapt.", metavar="FILE")
 @option("--images", "Your images or data set, for INT8's ranges and for verify.", metavar="SOURCE")
 @together(GRAPH, FROZEN, flag("--no-calibration", "Leave the calibration out, for bench --baseline."))
+@choice(
+    "--for consumer",
+    "Write a folder for this runtime: model, configuration and labels.",
+    "deepstream",
+    "triton",
+)
 @together(OVERWRITE, JSON)
 def export(
     model: str,
@@ -73,6 +81,7 @@ def export(
     calibrator: str | None = None,
     regressor: str | None = None,
     images: str | None = None,
+    consumer: Literal["deepstream", "triton"] | None = None,
     overwrite: bool = False,
     as_json: bool = False,
     **options: "Unpack[ExportKeywords]",
@@ -81,8 +90,16 @@ def export(
 
     MODEL is an ONNX file, a checkpoint (.pt or .pth), or OWL-ViT's folder or hub name.
     """
-    from edgecal.sdk.commands import exporting
+    from edgecal.sdk.commands import exporting, handover
 
+    if consumer:
+        if regressor:
+            raise click.UsageError(f"{consumer} cannot adapt a model, so --for takes no --regressor.")
+        folder = handover.hand_over(
+            model, output, to=consumer, calibrator=calibrator, images=images, overwrite=overwrite, **options
+        )
+        show(folder, handover.render_hand_over, as_json)
+        return
     result = exporting.export(
         model,
         output,
