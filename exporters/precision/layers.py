@@ -39,12 +39,11 @@ class Layer:
 
 
 def find_layers(index: Index) -> dict[str, Layer]:
-    """By output name: those with constant weights and bias that see the image, and not only the prompts."""
-    seeing = {name for node in descendants(index, {IMAGE}) for name in node.output}
+    """Those with constant weights and bias, by the name of their output."""
     layers = {}
-    for node in network_nodes(index):
+    for node in image_nodes(index):
         learnt = len(node.input) == 3 and set(node.input[1:]) <= index.constants.keys()
-        if not (learnt and node.output[0] in seeing and (node.op_type == "Conv" or _is_plain_gemm(node))):
+        if not (learnt and (node.op_type == "Conv" or _is_plain_gemm(node))):
             continue
         axis = 0 if node.op_type == "Conv" or attribute(node, "transB", 0) else 1
         shape = list(index.constants[node.input[1]].dims)
@@ -54,6 +53,12 @@ def find_layers(index: Index) -> dict[str, Layer]:
             work = max(outputs, 1) * (np.prod(shape[1:]) + _WORK_PER_OUTPUT)
             layers[node.output[0]] = Layer(node, tuple(shape), axis, float(work))
     return layers
+
+
+def image_nodes(index: Index) -> list[onnx.NodeProto]:
+    """The learnt nodes that see the image, and not only the prompts: those worth a lower precision."""
+    seeing = {node.output[0] for node in descendants(index, {IMAGE})}
+    return [node for node in network_nodes(index) if node.output[0] in seeing]
 
 
 def descendants(index: Index, names: set[str]) -> list[onnx.NodeProto]:
