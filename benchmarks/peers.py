@@ -61,8 +61,11 @@ def _give_life(model, images: list[Path]) -> None:
             level.bias += shift
 
 
-def exported(data: Path, source: Path, kind: str, size: int = 640) -> Path:
-    """`kind` is onnx, onnx-int8, openvino or openvino-int8, all by Ultralytics' own exporter and defaults."""
+def exported(data: Path, source: Path, kind: str, size: int = 640, images: int = 300) -> Path:
+    """`kind` is onnx, onnx-int8, openvino or openvino-int8, all by Ultralytics' own exporter and defaults.
+
+    INT8 takes its ranges from `images` of the `fit` images. Ultralytics asks for 300.
+    """
     runtime, _, int8 = kind.partition("-")
     target = source.with_name(
         f"{source.stem}-{size}-{kind}" + (".onnx" if runtime == "onnx" else "_openvino_model")
@@ -70,7 +73,7 @@ def exported(data: Path, source: Path, kind: str, size: int = 640) -> Path:
     if not target.exists():
         from ultralytics import YOLO
 
-        options = {"quantize": 8, "data": str(_calibration_set(data, source))} if int8 else {}
+        options = {"quantize": 8, "data": str(_calibration_set(data, source, images))} if int8 else {}
         shutil.move(
             YOLO(source).export(
                 format=runtime, imgsz=size, opset=17 if runtime == "onnx" else None, **options
@@ -80,14 +83,13 @@ def exported(data: Path, source: Path, kind: str, size: int = 640) -> Path:
     return target
 
 
-def _calibration_set(data: Path, source: Path) -> Path:
-    """300 of the `fit` images, as many as Ultralytics asks for."""
+def _calibration_set(data: Path, source: Path, count: int) -> Path:
     from ultralytics import YOLO
 
-    folder = source.parent.resolve() / "int8-images"
+    folder = source.parent.resolve() / f"int8-images-{count}"
     for part in ("images", "labels"):
         (folder / part).mkdir(parents=True, exist_ok=True)
-    for image in json.loads((data / "coco/fit.json").read_text())["images"][:300]:
+    for image in json.loads((data / "coco/fit.json").read_text())["images"][:count]:
         shutil.copyfile(data / "coco/images" / image["file_name"], folder / "images" / image["file_name"])
         (folder / "labels" / image["file_name"]).with_suffix(".txt").write_text("0 0.5 0.5 1 1")
     names = list(YOLO(source).names.values())

@@ -1,116 +1,243 @@
-"""Frame in, detections out: edgecal beside Ultralytics' `predict` on the same weights and frames."""
+"""Frame in, detections out: edgecal beside Ultralytics and transformers, on the same weights and frames."""
 
 import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import peers
 from common import arguments, calibrated, print_machine, print_table
-from contenders import Contender, Race
+from contenders import Contender, Edgecal, Race, Transformers, Ultralytics, openvino_default_precision
+from interfaces import EDGECAL, FIRST_RESULT, PEAK
 
 from edgecal import sdk
 from edgecal.runtime import Calibrator
 
-PEERS = {"onnx-int8": "ONNX Runtime INT8", "openvino": "OpenVINO", "openvino-int8": "OpenVINO INT8"}
-OURS = {
-    "FP32": {},
-    "INT8": {"precision": "int8"},
-    "OpenVINO FP32": {"target": "openvino"},
-    "OpenVINO INT8": {"target": "openvino", "precision": "int8"},
-}
-REFERENCE = "Ultralytics ONNX Runtime"
+OWL_VIT = "google/owlvit-base-patch32"
+ONNX_RUNTIME, PYTORCH, OPENVINO = (f"Ultralytics {x} FP32" for x in ("ONNX Runtime", "PyTorch", "OpenVINO"))
+OPENVINO_INT8 = "Ultralytics OpenVINO INT8"
+FP32 = ("cpu", "fp32")
+FASTER = [("openvino", "fp16"), ("openvino", "int8")]
+# Ranges decide no speed, so the peer's INT8 of random weights is spared the usual 300 images.
+RANDOM_RANGE_IMAGES = 8
+START_UP_ROUNDS = 3
 
 
-def stand_in(data: Path, work: Path, name: str, everyone: bool) -> list[Contender]:
-    found = [Contender(REFERENCE, data / f"models/{name}.onnx", False)]
-    if everyone:
-        source = peers.checkpoint(data, work / f"peers/{name}.pt", name)
-        found.append(Contender("Ultralytics PyTorch", source, False))
-        found += [
-            Contender(f"Ultralytics {title}", peers.exported(data, source, kind), False)
-            for kind, title in PEERS.items()
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    work: Path
+    prepare_only: bool
+
+    def images(self, count: int) -> Sequence[Path]:
+        return sdk.read_dataset(self.data / "coco/test.json").image_paths[:count]
+
+    def ours(self, source: Path | str, target: str, precision: str, **options) -> Edgecal:
+        """An export, made once."""
+        path = self.export_path(source, target, precision)
+        if not path.exists():
+            images = self.data / "coco/fit.json"
+            sdk.export(source, path, target=target, precision=precision, images=images, **options)
+        return Edgecal(f"edgecal {target} {precision.upper()}", path)
+
+    def export_path(self, source: Path | str, target: str, precision: str) -> Path:
+        return self.work / f"speed/{Path(source).stem}-{target}-{precision}.onnx"
+
+    def random_checkpoint(self, scale: str) -> Path:
+        path = self.work / f"peers/random_{scale}.pt"
+        return peers.checkpoint(self.data, path, design=f"yolov8{scale}-worldv2.yaml")
+
+    def ultralytics(self, source: Path, size: int, int8_images: int | None) -> list[Contender]:
+        """Every FP32 runtime, and with `int8_images` the lower precisions too."""
+        for_openvino = peers.exported(self.data, source, "openvino", size)
+        found = [
+            Ultralytics(ONNX_RUNTIME, peers.exported(self.data, source, "onnx", size), size),
+            Ultralytics(PYTORCH, source, size),
+            Ultralytics(OPENVINO, for_openvino, size, pin_fp32=True),
         ]
-    settings = OURS if everyone else {"FP32": {}}
-    return found + [
-        Contender(f"edgecal {title}", calibrated(data, work, name, **x), True)
-        for title, x in settings.items()
-    ]
+        if int8_images and (precision := openvino_default_precision()) != "f32":
+            found.append(Ultralytics(f"Ultralytics OpenVINO, {precision} by default", for_openvino, size))
+        if int8_images:
+            quantised = peers.exported(self.data, source, "openvino-int8", size, int8_images)
+            found.append(Ultralytics(OPENVINO_INT8, quantised, size))
+        return found
+
+    def report(
+        self,
+        title: str,
+        contenders: Sequence[Contender],
+        frames: int,
+        baselines: dict[str, Sequence[str]],
+        thresholds: Sequence[float] = (0.25,),
+        with_map: bool = False,
+    ) -> None:
+        """Each of `baselines` is a column of speed-ups over the fastest of the contenders that it names."""
+        with Race(contenders if with_map or not self.prepare_only else []) as race:
+            maps = {x.name: [self.mean_ap(race, x)] if with_map else [] for x in contenders}
+            for threshold in () if self.prepare_only else thresholds:
+                timings = race.time(self.images(frames), threshold)
+                to_beat = [min(timings[x].milliseconds for x in names) for names in baselines.values()]
+                rows = [
+                    [name, f"{ms:.1f}", *(f"{x / ms:.2f}x" for x in to_beat), f"{boxes:.1f}", *maps[name]]
+                    for name, (ms, boxes) in timings.items()
+                ]
+                header = ["", "ms", *baselines, "Boxes", *(["mAP"] if with_map else [])]
+                print_table(f"{title}, {frames} frames, threshold {threshold}", header, rows)
+
+    def mean_ap(self, race: Race, contender: Contender) -> str:
+        """On all `test` images, at threshold 0.001, from the very calls that are timed."""
+        labels = self.data / "coco/test.json"
+        if isinstance(contender, Transformers):
+            # Its own post-processing has no NMS. These are its scores and boxes after the same NMS as ours.
+            results = self.data / "detections/coco_owlvit/test_detections.json"
+        else:
+            results = self.work / f"speed/{contender.name} {contender.model.stem}.results.json"
+            if not results.exists() or results.stat().st_mtime < contender.model.stat().st_mtime:
+                results.write_text(json.dumps(coco_results(race, contender, labels)))
+        return f"{sdk.evaluate(detections=results, labels=labels).data['figures']['raw']['map']['value']:.2f}"
 
 
-def random_weights(data: Path, work: Path, scale: str, size: int) -> list[Contender]:
-    """Nothing can be fitted to random weights, so they carry the stand-in's tables."""
-    source = peers.checkpoint(data, work / f"peers/random_{scale}.pt", design=f"yolov8{scale}-worldv2.yaml")
-    onnx_file, ours = peers.exported(data, source, "onnx", size), work / f"random_{scale}-{size}.onnx"
-    if not ours.exists():
-        tables = Calibrator.load(calibrated(data, work).with_suffix(".calibrator.json"))
-        sdk.export(onnx_file, ours, calibrator=msgspec.structs.replace(tables, identity=None))
+def coco_results(race: Race, contender: Contender, labels: Path) -> list[dict]:
+    test = sdk.read_dataset(labels)
+    found = race.run(contender.name, test.image_paths, 0.001)
     return [
-        Contender(REFERENCE, onnx_file, False, size),
-        Contender("Ultralytics PyTorch", source, False, size),
-        Contender("Ultralytics OpenVINO", peers.exported(data, source, "openvino", size), False, size),
-        Contender("edgecal FP32", ours, True),
+        {"image_id": image, "category_id": test.class_ids[int(c)], "bbox": [x, y, x2 - x, y2 - y], "score": p}
+        for image, (_, rows) in zip(test.image_ids, found, strict=True)
+        for x, y, x2, y2, p, c in rows.tolist()
+        if c < len(test.class_ids)
     ]
 
 
-def mean_ap(race: Race, contender: Contender, data: Path, work: Path) -> str:
-    """On all `test` images, at threshold 0.001, from the very calls that were timed."""
-    test = sdk.read_dataset(data / "coco/test.json")
-    results = work / f"{contender.name} {contender.model.stem}.results.json"
-    if not results.exists():
-        rows = [
-            {
-                "image_id": image,
-                "category_id": test.class_ids[int(c)],
-                "bbox": [x, y, x2 - x, y2 - y],
-                "score": score,
-            }
-            for image, (_, found) in zip(
-                test.image_ids, race.run(contender.name, test.image_paths, 0.001), strict=True
-            )
-            for x, y, x2, y2, score, c in found.tolist()
-            if c < len(test.class_ids)
-        ]
-        results.write_text(json.dumps(rows))
-    figures = sdk.evaluate(detections=results, labels=data / "coco/test.json").data["figures"]
-    return f"{figures['raw']['map']['value']:.2f}"
+def stand_in(bench: Bench) -> None:
+    source, fp32 = bench.data / "models/world_n_coco80.onnx", calibrated(bench.data, bench.work)
+    int8 = [
+        Edgecal(f"edgecal {x} INT8", calibrated(bench.data, bench.work, target=x, precision="int8"))
+        for x in ("cpu", "openvino")
+    ]
+    contenders = [
+        *bench.ultralytics(peers.checkpoint(bench.data, bench.work / "peers/world_n_coco80.pt"), 640, 300),
+        Edgecal("edgecal cpu FP32", fp32),
+        *(
+            bench.ours(source, "openvino", x, calibrator=fp32.with_suffix(".calibrator.json"))
+            for x in ("fp32", "fp16")
+        ),
+        *int8,
+    ]
+    baselines = {"Against ONNX Runtime": [ONNX_RUNTIME], "Against their INT8": [OPENVINO_INT8]}
+    bench.report("The stand-in, 80 classes", contenders, 100, baselines, with_map=True)
 
 
-def report(title: str, contenders: list[Contender], options, frames: int, with_ap: bool) -> None:
-    images = sdk.read_dataset(options.data / "coco/test.json").image_paths[:frames]
-    with Race(contenders) as race:
-        timings = [race.time(images, threshold) for threshold in (0.25, 0.001)]
-        rows = [
-            [
-                x.name,
-                *(
-                    cell
-                    for t in timings
-                    for cell in (
-                        f"{t[x.name][0]:.1f}",
-                        f"{t[REFERENCE][0] / t[x.name][0]:.2f}x",
-                        f"{t[x.name][1]:.1f}",
-                    )
-                ),
-            ]
-            + ([mean_ap(race, x, options.data, options.work)] if with_ap else [])
-            for x in contenders
-        ]
-    header = ["", "ms at 0.25", "Speed", "Boxes", "ms at 0.001", "Speed", "Boxes", *["mAP"] * with_ap]
-    print_table(f"{title}, {frames} frames", header, rows)
+def large_vocabulary(bench: Bench) -> None:
+    contenders = [
+        Ultralytics(ONNX_RUNTIME, bench.data / "models/world_n_1203.onnx"),
+        Edgecal("edgecal cpu FP32", calibrated(bench.data, bench.work, "world_n_1203")),
+    ]
+    baselines = {"Against ONNX Runtime": [ONNX_RUNTIME]}
+    bench.report("The stand-in, 1,203 classes", contenders, 100, baselines, (0.25, 0.001))
 
+
+def random_export(bench: Bench, scale: str, size: int, target: str, precision: str) -> Edgecal:
+    """Nothing can be fitted to random weights, so they carry the stand-in's tables."""
+    source = peers.exported(bench.data, bench.random_checkpoint(scale), "onnx", size)
+    return bench.ours(source, target, precision, calibrator=unbound_tables(bench))
+
+
+def unbound_tables(bench: Bench) -> Path:
+    tables = Calibrator.load(calibrated(bench.data, bench.work).with_suffix(".calibrator.json"))
+    msgspec.structs.replace(tables, identity=None).save(bench.work / "speed/unbound.json")
+    return bench.work / "speed/unbound.json"
+
+
+def random_weights(bench: Bench, scale: str, size: int) -> None:
+    everyone = size == 640
+    contenders = [
+        *bench.ultralytics(bench.random_checkpoint(scale), size, RANDOM_RANGE_IMAGES if everyone else None),
+        *(random_export(bench, scale, size, *x) for x in ([FP32, *FASTER] if everyone else [FP32])),
+    ]
+    baselines = {"Against their fastest FP32": [ONNX_RUNTIME, PYTORCH, OPENVINO]}
+    if everyone:
+        baselines["Against their INT8"] = [OPENVINO_INT8]
+    title = f"Random weights, size {scale.upper()}, {size} x {size}"
+    bench.report(title, contenders, 30 if everyone else 5, baselines)
+
+
+def owl_vit(bench: Bench) -> None:
+    names = sdk.read_dataset(bench.data / "coco/test.json").class_names
+    peer = Transformers("transformers FP32", OWL_VIT, [f"a photo of a {name}" for name in names])
+    ours = [bench.ours(OWL_VIT, *x, classes=list(names)) for x in (FP32, *FASTER)]
+    bench.report("OWL-ViT, 80 classes", [peer, *ours], 30, {"Speed": [peer.name]}, with_map=True)
+
+
+def start_up(bench: Bench) -> None:
+    def once(name: str, model: Path, cache: str) -> tuple[float, float]:
+        program = f"import cv2; model, image = {str(model)!r}, {image!r}; {FIRST_RESULT[name]}; {PEAK}"
+        start, environment = time.time(), os.environ | {"EDGECAL_CACHE": cache}
+        done, kib = subprocess.check_output([sys.executable, "-c", program], env=environment).split()[-2:]
+        return float(done) - start, int(kib) / 1024
+
+    image, rows = str(bench.images(1)[0]), []
+    models = {"The stand-in": (bench.data / "models/world_n_coco80.onnx", calibrated(bench.data, bench.work))}
+    for scale in "sl":
+        source = peers.exported(bench.data, bench.random_checkpoint(scale), "onnx")
+        models[f"{scale.upper()}, random weights"] = (source, random_export(bench, scale, 640, *FP32).model)
+    for title, (source, model) in () if bench.prepare_only else models.items():
+        rounds = []
+        for _ in range(START_UP_ROUNDS):
+            with tempfile.TemporaryDirectory() as cache:
+                starts = [("Ultralytics", source), ("edgecal", model), ("edgecal", model)]
+                rounds.append([once(name, file, cache) for name, file in starts])
+        theirs, first, later = np.median(rounds, axis=0)
+        rows.append([title, *(f"{s:.2f} s, {mib:.0f} MiB" for s, mib in (theirs, first, later))])
+        rows[-1].append("1/{:.1f}, 1/{:.1f}".format(*theirs / later))
+    header = ["", "Ultralytics", "edgecal, first start", "edgecal, later starts", "Later starts' share"]
+    print_table("Process start to first result, and peak memory", header, rows)
+
+
+def int8_export(bench: Bench) -> None:
+    """L's export is kept for the part l-640."""
+    large = peers.exported(bench.data, bench.random_checkpoint("l"), "onnx")
+    jobs = {
+        "The stand-in, cpu": (bench.data / "models/world_n_coco80.onnx", "cpu"),
+        "L, random weights, openvino": (large, "openvino"),
+    }
+    rows, tables = [], unbound_tables(bench)
+    for title, (source, target) in () if bench.prepare_only else jobs.items():
+        command = [*EDGECAL, "export", source, "-o", bench.export_path(source, target, "int8")]
+        command += ["--target", target, "--precision", "int8", "--images", bench.data / "coco/fit.json"]
+        start = time.perf_counter()
+        process = subprocess.Popen([*command, "--calibrator", tables], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"The INT8 export of {source} failed.")
+        rows.append([title, f"{time.perf_counter() - start:.0f}", f"{usage.ru_maxrss * 1024 / 1e9:.2f}"])
+    print_table("INT8 export", ["", "Seconds", "Peak memory, GB"], rows)
+
+
+PARTS = {
+    "int8-export": int8_export,
+    "80": stand_in,
+    "1203": large_vocabulary,
+    **{f"{x}-{size}": partial(random_weights, scale=x, size=size) for size in (640, 1280) for x in "sml"},
+    "owl-vit": owl_vit,
+    "start-up": start_up,
+}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--cases", default="80,1203,s-640,s-1280,l-640,l-1280")
-    parser.add_argument("--quick", action="store_true", help="only FP32 on ONNX Runtime")
-    options = parser.parse_args()
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--prepare", action="store_true", help="make the exports and mAP, and time nothing")
+    options = parser.parse_intermixed_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"There is no part {', '.join(unknown)}.")
+    (options.work / "speed").mkdir(parents=True, exist_ok=True)
     print_machine()
-    for case in options.cases.split(","):
-        if case.isdecimal():
-            name = {"80": "world_n_coco80", "1203": "world_n_1203"}[case]
-            contenders = stand_in(options.data, options.work, name, not options.quick)
-            report(f"The stand-in, {case} classes, 640 x 640", contenders, options, 100, not options.quick)
-        else:
-            scale, size = case.split("-")
-            contenders = random_weights(options.data, options.work, scale, int(size))
-            report(f"Random weights, size {scale.upper()}, {size} x {size}", contenders, options, 5, False)
+    for part in options.parts or PARTS:
+        PARTS[part](Bench(options.data, options.work, options.prepare))
