@@ -27,6 +27,8 @@ SURVIVOR_FEATURES = RANKED_FEATURES + FRAME_FEATURES
 # These need what NMS threw away.
 GRAPH_FEATURES = ("suppressed_mass", "suppressed_iou", "rival_gap")
 FEATURES = SURVIVOR_FEATURES + GRAPH_FEATURES
+# All that a model of format version 1 computes.
+FIRST_RELEASE_FEATURES = ("overlap", "cover", "class_rank", "rival_overlap", *GRAPH_FEATURES)
 
 # A survivor speaks for its frame with the weight by which its raw score passes this.
 FRAME_FLOOR = float(sigmoid(ALWAYS_OBSERVED_LOGIT))

@@ -16,6 +16,7 @@ import numpy as np
 MAX_SIZES = 6
 MAX_KNOTS = 16
 LOGIT_LIMIT = 40.0
+NO_CONTEXT_LIMIT = 1e6
 # Keeps the logit of a probability table's 0 and 1 finite in float32.
 PROBABILITY_MARGIN = 1e-7
 SMALLEST_SIZE = 1e-4
@@ -94,10 +95,18 @@ class Tables(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """By index into the calibrator's class names."""
     context: dict[str, Curve] = {}
     """Logit offsets, by the name of a context feature."""
+    context_limit: float | msgspec.UnsetType = msgspec.UNSET
+    """The most that the offsets may add up to. It lets the runtime prove that a weak box cannot pass."""
 
     def __post_init__(self) -> None:
+        if not abs(self.most_context) <= NO_CONTEXT_LIMIT:
+            raise ValueError("the context limit must be finite and below a million")
         if not 1e-3 <= self.temperature <= 1e3:
             raise ValueError("the temperature must lie between 0.001 and 1000")
+
+    @property
+    def most_context(self) -> float:
+        return NO_CONTEXT_LIMIT if self.context_limit is msgspec.UNSET else self.context_limit
 
     def logits(
         self, raw_logit: np.ndarray, class_id: np.ndarray, size: np.ndarray, context: Mapping[str, np.ndarray]
@@ -116,4 +125,4 @@ class Tables(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def evidence(self, raw_logit: np.ndarray, context: Mapping[str, np.ndarray]) -> np.ndarray:
         """The logit that enters the surface."""
         offsets = sum(curve(context[name]) for name, curve in self.context.items())
-        return np.asarray(raw_logit, np.float64) / self.temperature + offsets
+        return np.asarray(raw_logit, np.float64) / self.temperature + np.minimum(offsets, self.most_context)

@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
 from functools import cache, reduce
 
+import msgspec
 import numpy as np
 
+from edgecal.exporters.tail.context import FIRST_RELEASE_FEATURES
 from edgecal.runtime.calibration.tables import Curve, Tables
 from edgecal.sdk.methods.logistic import Curvature, Weights, thinned
 from edgecal.sdk.methods.samples import Fitted, Samples, image_folds
@@ -23,6 +25,8 @@ _CLASS_STRENGTHS = ("class_offset", "class_slope", "class_size")
 _SEARCH_FACTOR, _SEARCH_STEPS = 5, 4
 # In summed log loss. Smaller gains are noise, and following them made held-out scores worse.
 _CLEAR_GAIN = 3.0
+# The context may add no more to a logit than it does for this share of the detections.
+_UNDER_THE_LIMIT = 0.995
 
 
 def fit_splines(samples: Samples) -> Fitted:
@@ -43,12 +47,15 @@ def fit_splines(samples: Samples) -> Fitted:
         return coarse.context_curves(coarse.solved(replace(chosen, features=features), start), features)
 
     def finish(curves: dict[str, Curve], smoothing: Smoothing | None = None) -> tuple[Tables, Smoothing]:
-        evidence = Tables(context=curves).evidence(kept.logit, kept.context)
+        context = _limited(Tables(context=curves), kept, weight)
+        evidence = context.evidence(kept.logit, kept.context)
         fine, near = SplineModel(replace(kept, logit=evidence, context={}), weight, *_FINE), None
         if smoothing is None:
             smoothing, near = _choose(fine, kept.group, [*_CLASS_STRENGTHS, "surface"])
         shared, classes = fine.surfaces(fine.solved(smoothing, near))
-        return Tables(temperature, shared=shared, classes=classes, context=curves), smoothing
+        return msgspec.structs.replace(
+            context, temperature=temperature, shared=shared, classes=classes
+        ), smoothing
 
     tables, smoothing = finish(context_curves(chosen.features))
     used = replace(smoothing, features=tuple(tables.context), context=chosen.context)
@@ -61,6 +68,20 @@ def fit_splines(samples: Samples) -> Fitted:
 
 def fit_size_splines(samples: Samples) -> Fitted:
     return fit_splines(replace(samples, context={}))
+
+
+def _limited(context: Tables, samples: Samples, weight: np.ndarray) -> Tables:
+    """With a cap on what the curves add together, by which the runtime knows that a weak box cannot pass.
+
+    Every curve's maximum at once is several logits, which no real box gets. The first release's models
+    cannot apply a cap, so a fit that uses only their features has none.
+    """
+    if context.context.keys() <= set(FIRST_RELEASE_FEATURES):
+        return context
+    offsets = context.evidence(np.zeros(len(samples)), samples.context)
+    order = np.argsort(offsets)
+    limit = offsets[order][np.searchsorted(np.cumsum(weight[order]), _UNDER_THE_LIMIT * weight.sum())]
+    return msgspec.structs.replace(context, context_limit=round(max(float(limit), 0.0), 4))
 
 
 def _choose(model: SplineModel, group: np.ndarray, strengths: Sequence[str]) -> tuple[Smoothing, Weights]:

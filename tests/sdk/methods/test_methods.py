@@ -68,6 +68,17 @@ def test_the_other_tables_leave_out_what_their_use_lacks():
     assert fitter("platt")(rows).portable_tables is fitter("size-splines")(rows).results_tables is None
 
 
+def test_context_is_capped_only_where_the_model_can_apply_a_cap():
+    rows = samples()[0]
+    assert fitter("splines")(rows).tables.context_limit is msgspec.UNSET
+    rows = replace(rows, context={"overlap_mass": rows.context["overlap"]})
+    tables = fitter("splines")(rows).tables
+    offsets = tables.context["overlap_mass"](rows.context["overlap_mass"])
+    assert (
+        offsets <= tables.context_limit + 1e-4
+    ).mean() >= 0.994 and tables.context_limit <= offsets.max() + 1e-4
+
+
 def test_the_curvatures_of_two_halves_add_up_to_the_wholes():
     rows = samples(count=500)[0]
     terms = np.column_stack([rows.logit, np.ones(len(rows))])
