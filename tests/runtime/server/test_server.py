@@ -1,45 +1,19 @@
 import contextlib
-import json
-import os
 import re
-import subprocess
-import sys
-import time
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
+from pathlib import Path
 
 import cv2
-from support import DEMO_MODEL, browser, edgecal, frame, shifted
+import numpy as np
+from servers import JPEG, ask, eventually, serving
+from support import DEMO_MODEL, edgecal, frame, shifted
 
 from edgecal import sdk
 from edgecal.runtime import Calibrator, Detector
 from edgecal.runtime.frames.images import decode_image
-
-JPEG = cv2.imencode(".jpg", frame())[1].tobytes()
-
-
-@contextlib.contextmanager
-def serving(model, *options, **environment):
-    command = [sys.executable, "-m", "edgecal.cli", "serve", model, "--port", "0", *map(str, options)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as server:
-        try:
-            yield int(re.search(r":(\d+)$", server.stderr.readline())[1])
-        finally:
-            server.terminate()
-        assert "Traceback" not in server.stderr.read()
-
-
-def ask(port, route, body=None, **headers):
-    with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
-        connection.request(
-            "GET" if body is None else "POST",
-            route,
-            body,
-            {k.replace("_", "-"): v for k, v in headers.items()},
-        )
-        response = connection.getresponse()
-        text = response.read().decode()
-    return response.status, json.loads(text) if text.startswith("{") else text
+from edgecal.runtime.server.addresses import listen
+from edgecal.runtime.server.listening import MOST_CONNECTIONS
 
 
 def test_routes_and_refusals(calibrated):
@@ -49,7 +23,7 @@ def test_routes_and_refusals(calibrated):
         + JPEG
         + b"\r\n--b--\r\n"
     )
-    with serving(calibrated, "--max-bytes", 200_000, "--max-pixels", 200_000) as port:
+    with serving(calibrated, "--max-bytes", 200_000, "--max-pixels", 200_000) as (port, _):
         assert ask(port, "/detect?threshold=0.1", JPEG)[1]["detections"] == expected
         assert (
             ask(port, "/detect?threshold=0.1", form, content_type="multipart/form-data; boundary=b")[1][
@@ -80,9 +54,10 @@ def test_routes_and_refusals(calibrated):
 
 def test_another_address_needs_a_token(calibrated):
     assert "EDGECAL_TOKEN" in edgecal("serve", calibrated, "--host", "0.0.0.0", status=1).stderr
-    with serving(calibrated, EDGECAL_TOKEN="sesame") as port:
+    with serving(calibrated, EDGECAL_TOKEN="sesame") as (port, _):
         assert [ask(port, route)[0] for route in ("/model", "/metrics", "/health")] == [401, 401, 200]
-        assert ask(port, "/detect", JPEG, authorization="Bearer wrong")[0] == 401
+        status, answer = ask(port, "/detect", JPEG, authorization="Bearer wrong")
+        assert status == 401 and "wrong" in answer["error"] and "wrong" not in ask(port, "/model")[1]["error"]
         assert ask(port, "/detect", JPEG, authorization="Bearer sesame")[0] == 200
 
 
@@ -92,7 +67,7 @@ def test_32_clients_with_bad_requests_and_a_swap(calibrated, calibrator, tmp_pat
     answers = [detector(decode_image(JPEG, "")).to_records()]
     detector.load_calibrator(shifted(old, 1))
     answers.append(detector(decode_image(JPEG, "")).to_records())
-    with serving(calibrated, "--calibrator", live, "--max-queue", 8) as port:
+    with serving(calibrated, "--calibrator", live, "--max-queue", 8) as (port, _):
 
         def client(number):
             if number == 200:
@@ -108,21 +83,43 @@ def test_32_clients_with_bad_requests_and_a_swap(calibrated, calibrator, tmp_pat
         assert eventually(lambda: ask(port, "/health")[1]["calibrator_stale"]) and client(1) == 1
 
 
-def eventually(holds):
-    return any(holds() or time.sleep(0.05) for _ in range(200))
+def test_connections_are_accepted_without_nagles_delay():
+    with listen("127.0.0.1", 0, None) as listener, socket.create_connection(listener.getsockname()):
+        accepted = listener.accept()[0]
+    with accepted:
+        # What asyncio asks before it sets TCP_NODELAY.
+        assert accepted.proto == socket.IPPROTO_TCP
 
 
-def test_the_page_in_a_browser(tmp_path):
-    names = [f"<b>{index}</b>" for index in range(6)]
-    sdk.export(DEMO_MODEL, tmp_path / "model.onnx", classes=names)
-    (tmp_path / "a.jpg").write_bytes(JPEG)
-    found = Detector(tmp_path / "model.onnx")(tmp_path / "a.jpg", 0.01)
-    with serving(tmp_path / "model.onnx") as port, browser(tmp_path) as page:
-        page.get(f"http://127.0.0.1:{port}/")
-        page.find_element("id", "file").send_keys(str(tmp_path / "a.jpg"))
+def test_stalled_uploads_and_silent_connections_lock_nobody_out(calibrated):
+    start = b"POST /detect HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999\r\n\r\nsome"
+    with serving(calibrated, "--max-queue", 2) as (port, process), contextlib.ExitStack() as held:
+        for number in range(MOST_CONNECTIONS + 150):
+            held.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(
+                start[: number % 3 * 40]
+            )
+        assert ask(port, "/detect", JPEG)[0] == 200
         assert eventually(
-            lambda: page.find_element("id", "status").text == f"{(found.confidence >= 0.25).sum()} detections"
+            lambda: len(list(Path(f"/proc/{process.pid}/fd").iterdir())) < MOST_CONNECTIONS + 30
         )
-        page.find_element("id", "threshold").send_keys("\ue011")  # Home
-        assert len(page.find_elements("css selector", "#rows tr")) == len(found)
-        assert page.find_element("css selector", "#rows td").text == found.class_name[0]
+
+
+def test_large_images_from_many_clients_fit_in_600_mib(calibrated):
+    flat, progressive = np.zeros((8000, 8000, 3), np.uint8), [cv2.IMWRITE_JPEG_PROGRESSIVE, 1]
+    padded = JPEG + bytes(30 << 20)
+    images = [cv2.imencode(*x)[1].tobytes() for x in ((".png", flat), (".jpg", flat, progressive))]
+    with serving(calibrated) as (port, process), ThreadPoolExecutor(32) as pool:
+        answers = list(pool.map(lambda body: ask(port, "/detect", body), images * 2 + [padded] * 28))
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    assert {status for status, _ in answers} == {200} and answers[0][1]["size"] == [8000, 8000]
+    assert int(peak[1]) / 1024 < 600
+
+
+def test_a_cut_result_says_so_in_the_answer_and_the_metrics(tmp_path):
+    sdk.export(DEMO_MODEL, tmp_path / "model.onnx", survivors=3)
+    with serving(tmp_path / "model.onnx") as (port, _):
+        assert [ask(port, f"/detect?threshold={x}", JPEG)[1]["truncated"] for x in (0.01, 0.999)] == [
+            True,
+            False,
+        ]
+        assert "edgecal_truncated_frames_total 1.0" in ask(port, "/metrics")[1]
