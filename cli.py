@@ -6,7 +6,7 @@ import click
 
 from edgecal import __version__
 from edgecal.runtime.errors import EdgecalError
-from edgecal.sdk.commandline import device, exporting, fitting, labels, regressor, review, running
+from edgecal.sdk.commandline import device, exporting, fitting, labels, prompts, regressor, review, running
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -15,7 +15,7 @@ def edgecal() -> None:
     """Make a YOLO-World detector's confidences true, and run it on the edge."""
 
 
-for subject in (running, fitting, review, labels, exporting, device, regressor):
+for subject in (running, fitting, review, labels, exporting, prompts, device, regressor):
     for command in subject.COMMANDS:
         edgecal.add_command(command)
 

@@ -6,11 +6,13 @@ from edgecal.runtime.common.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from edgecal.sdk.commands.augmentation import fit_tta as fit_tta
+    from edgecal.sdk.commands.calibration import Calibration as Calibration
     from edgecal.sdk.commands.calibration import calibrate as calibrate
     from edgecal.sdk.commands.collection import collect as collect
     from edgecal.sdk.commands.detection import detect as detect
     from edgecal.sdk.commands.evaluation import evaluate as evaluate
     from edgecal.sdk.commands.exporting import export as export
+    from edgecal.sdk.commands.fitting import Fit as Fit
     from edgecal.sdk.commands.fitting import fit as fit
     from edgecal.sdk.commands.rescoring import apply as apply
     from edgecal.sdk.datasets import read_dataset as read_dataset
@@ -19,8 +21,12 @@ if TYPE_CHECKING:
     from edgecal.sdk.regressor.domains import derive_domains as derive_domains
     from edgecal.sdk.regressor.prediction import predict_correction as predict_correction
     from edgecal.sdk.regressor.training import fit_regressor as fit_regressor
+    from edgecal.sdk.reports.evaluation import Evaluation as Evaluation
 
 _MODULES = {
+    "Calibration": "commands.calibration",
+    "Evaluation": "reports.evaluation",
+    "Fit": "commands.fitting",
     "apply": "commands.rescoring",
     "calibrate": "commands.calibration",
     "collect": "commands.collection",

@@ -9,6 +9,8 @@ from edgecal import sdk
 from edgecal.runtime import Run
 from edgecal.sdk.demo.scenes import write_scenes
 
+os.environ["EDGECAL_CACHE"] = "off"
+
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -50,14 +50,16 @@ def iou(a, b):
 
 def plain_detections(scores, boxes, budget):
     """Greedy per-class NMS as a textbook has it: rows of box, score and class."""
-    order = np.argsort(-scores.ravel(), kind="stable")[: budget.candidates]
     kept = []
-    for anchor, class_id in zip(*np.unravel_index(order, scores.shape), strict=True):
+    for anchor, class_id in zip(
+        *np.unravel_index(np.argsort(-scores.ravel(), kind="stable"), scores.shape), strict=True
+    ):
+        if scores[anchor, class_id] <= budget.floor or len(kept) == budget.survivors:
+            break
         box = boxes[anchor].tolist()
-        rivals = (row for row in kept if row[5] == class_id)
-        if scores[anchor, class_id] > budget.floor and all(iou(box, row) <= budget.nms_iou for row in rivals):
+        if all(iou(box, row) <= budget.nms_iou for row in kept if row[5] == class_id):
             kept.append([*box, scores[anchor, class_id], class_id])
-    return np.array(kept[: budget.survivors]).reshape(-1, 6)
+    return np.array(kept).reshape(-1, 6)
 
 
 def source_detections(source, pixels, identity):

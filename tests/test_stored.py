@@ -24,6 +24,12 @@ def expected(stored, name):
     return json.loads((stored / "expected.json").read_text())[name]
 
 
+def holds_all_of(new, old):
+    if not isinstance(old, dict):
+        return new == old
+    return all(key in new and holds_all_of(new[key], value) for key, value in old.items())
+
+
 def test_the_model_detects_as_it_did(stored, tmp_path):
     sdk.export(stored / "model.onnx", tmp_path / "again.onnx")
     for model in (stored / "model.onnx", tmp_path / "again.onnx"):
@@ -37,7 +43,7 @@ def test_the_model_detects_as_it_did(stored, tmp_path):
 def test_the_calibrator_loses_nothing(stored, tmp_path):
     Calibrator.load(stored / "calibrator.json").save(tmp_path / "again.json")
     before, after = (json.loads(x.read_text()) for x in (stored / "calibrator.json", tmp_path / "again.json"))
-    assert after.items() >= before.items()
+    assert holds_all_of(after, before)
 
 
 def test_the_run_is_judged_as_it_was(stored):

@@ -13,6 +13,8 @@ from edgecal.runtime.errors import EdgecalError
 
 PathLike = str | os.PathLike[str]
 Schema = TypeVar("Schema")
+# Scores and photos compress a few times at best, so only a crafted file passes both of these.
+_MOST_EXPANSION, _ALWAYS_EXPANDED_BYTES = 50, 256 << 20
 
 
 def read_bytes(path: PathLike, kind: str) -> bytes:
@@ -31,14 +33,25 @@ def read_text(path: PathLike, kind: str) -> str:
 
 def read_arrays(path: PathLike, kind: str) -> dict[str, np.ndarray]:
     import zipfile
-    import zlib
 
     try:
-        with Path(path).open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-            return dict(file)
+        with Path(path).open("rb") as stream, zipfile.ZipFile(stream) as archive:
+            expanded = sum(member.file_size for member in archive.infolist())
+            if expanded > max(_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION * os.fstat(stream.fileno()).st_size):
+                raise EdgecalError(
+                    f"The {kind} {path} would expand to {expanded >> 20:,} MiB, which is far more than any "
+                    f"{kind} of its size does. Make it again with edgecal."
+                )
+            arrays = {}
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+            return arrays
     except OSError as error:
-        raise EdgecalError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise EdgecalError(f"Cannot read the {kind} {path}: {error.strerror or error}.") from error
+    except EdgecalError:
+        raise
+    except Exception as error:  # A false header makes NumPy and zipfile raise a dozen kinds.
         raise EdgecalError(f"The {kind} {path} is cut short or is not an NPZ file: {error}.") from error
 
 

@@ -21,6 +21,12 @@ class Kind:
     recognises: Callable[[Path], bool]
     """Whether an existing file is one that edgecal wrote. An OSError or ValueError means that it is not."""
 
+    def includes(self, path: Path) -> bool:
+        try:
+            return self.recognises(path)
+        except (OSError, ValueError):
+            return False
+
 
 def first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,7 +26,7 @@ _FileKey = tuple[int, int] | str
 
 @dataclass(frozen=True)
 class Output:
-    """A path that has passed the rule. Only `Outputs.claim` and `as_output` make one."""
+    """A path that has passed the rule. `Outputs.claim` and `as_output` make one."""
 
     path: Path
 
@@ -60,27 +61,48 @@ class Output:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """As `open`, for a library that wants a path."""
+        with self.draft() as draft:
+            yield draft.path
+            draft.publish(self)
+
+    @contextmanager
+    def draft(self) -> Iterator["Draft"]:
+        """A file to work in. It is deleted when the block ends, unless it was published."""
         with naming_failures(self.path):
-            if is_stream(self.path):
-                with tempfile.TemporaryDirectory() as folder:
-                    scratch = Path(folder, self.path.name)
-                    yield scratch
-                    with scratch.open("rb") as whole, self.append() as file:
-                        shutil.copyfileobj(whole, file)
-                return
             # A link stays a link, and the file behind it gets the content.
-            place = self.path.resolve()
-            place.parent.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.gettempdir()) if is_stream(self.path) else self.path.resolve().parent
+            folder.mkdir(parents=True, exist_ok=True)
             # The suffix stays last, since some writers choose their format by it.
-            scratch = place.with_name(f".{os.urandom(6).hex()}.partial{self.path.suffix}")
+            draft = Draft(folder / f".{os.urandom(6).hex()}.draft{self.path.suffix}")
             try:
-                scratch.touch()
-                yield scratch
-                if place.exists():
-                    _prepare_to_replace(place, scratch)
-                scratch.replace(place)
+                draft.path.touch(0o600 if is_stream(self.path) else 0o666)
+                yield draft
             finally:
-                scratch.unlink(missing_ok=True)
+                draft.path.unlink(missing_ok=True)
+
+    def for_unfinished_work(self) -> "Output":
+        """This output if it is free, or else a free name beside it: a part must not replace a whole."""
+        if is_stream(self.path) or not self.path.exists() or self.path.stat().st_size == 0:
+            return self
+        place = self.path.resolve() if self.path.is_symlink() else self.path
+        marks = (".partial" if number == 1 else f".partial-{number}" for number in count(1))
+        names = (place.with_name(f"{place.stem}{mark}{place.suffix}") for mark in marks)
+        return Output(next(name for name in names if not os.path.lexists(name)))
+
+
+@dataclass(frozen=True)
+class Draft:
+    path: Path
+
+    def publish(self, output: Output) -> None:
+        if is_stream(output.path):
+            with self.path.open("rb") as whole, output.append() as file:
+                shutil.copyfileobj(whole, file)
+            return
+        place = output.path.resolve()
+        if place.exists():
+            _prepare_to_replace(place, self.path)
+        self.path.replace(place)
 
 
 class Outputs:
@@ -91,6 +113,7 @@ class Outputs:
         self._overwrite = overwrite
         self._inputs: set[_FileKey] = set()
         self._claimed: dict[_FileKey, Path] = {}
+        self._tried_folders: set[Path] = set()
         self.protect(inputs)
 
     def protect(self, inputs: Iterable[object]) -> None:
@@ -104,6 +127,12 @@ class Outputs:
 
     def claim(self, path: PathLike, kind: Kind) -> Output:
         """The output at `path`, or an EdgecalError that says why it must not be written."""
+        output = self.check(path, kind)
+        self._claimed[_file_key(output.path)] = output.path
+        return output
+
+    def check(self, path: PathLike, kind: Kind) -> Output:
+        """As `claim`, but not remembered: for the numbered files of a job that may have no end."""
         place = Path(path)
         with naming_failures(place):
             key = _file_key(place)
@@ -116,11 +145,12 @@ class Outputs:
             if not is_stream(place):
                 if not (self._overwrite or isinstance(path, Output) or _may_replace(place, kind)):
                     raise EdgecalError(
-                        f"{place} exists, and is not an earlier {kind.name} of edgecal's. "
+                        f"{place} exists, and is not an earlier {kind.name} that edgecal wrote. "
                         "Choose another name, or add --overwrite to replace it."
                     )
-                _try_folder(place.resolve())
-        self._claimed[key] = place
+                if place.parent not in self._tried_folders:
+                    _try_folder(place.resolve())
+                    self._tried_folders.add(place.parent)
         return Output(place)
 
 
@@ -159,11 +189,7 @@ def _file_key(path: Path) -> _FileKey:
 
 def _may_replace(path: Path, kind: Kind) -> bool:
     # An empty file, as mktemp leaves it, holds nothing to lose.
-    if not path.exists() or path.stat().st_size == 0:
-        return True
-    with suppress(OSError, ValueError):
-        return kind.recognises(path)
-    return False
+    return not path.exists() or path.stat().st_size == 0 or kind.includes(path)
 
 
 def _try_folder(place: Path) -> None:

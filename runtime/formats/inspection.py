@@ -1,157 +1,145 @@
-"""Describing a model, engine, regressor, run or calibrator."""
+"""`inspect`: what a model, engine, ensemble, regressor, run or calibrator holds."""
 
 import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import msgspec
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal
 
 from edgecal.runtime.backends import ENGINE_SUFFIXES
 from edgecal.runtime.calibration.calibrator import Calibrator
-from edgecal.runtime.common.files import PathLike
-from edgecal.runtime.common.reports import Report, Table
-from edgecal.runtime.formats.identity import Identity, is_padding
+from edgecal.runtime.common import kinds
+from edgecal.runtime.common.files import PathLike, decode_versioned, read_text, stated_format
+from edgecal.runtime.common.reports import Block, Table
+from edgecal.runtime.formats.descriptions import describe_calibrator, describe_model, describe_run
+from edgecal.runtime.formats.metadata import read_spec
 from edgecal.runtime.formats.run import Run
 from edgecal.runtime.formats.spec import ModelSpec
+from edgecal.runtime.prompts import files as prompt_files
+from edgecal.runtime.prompts.files import Prompts
+
+if TYPE_CHECKING:
+    from edgecal.runtime.adaptation.regressor import RegressorInfo
+    from edgecal.runtime.engine.description import EngineInfo
 
 _MOST_NAMES = 100
+_PLAIN_WORDS = {
+    "correct": "a box is right at IoU",
+    "images_that_filled_the_candidates": "images with more weak candidates than NMS takes",
+    "images_that_filled_the_survivors": "images with more boxes than the model returns",
+}
 
 
-def inspect(path: PathLike) -> Report:
-    suffix = Path(path).suffix
-    if suffix == ".json":
-        data = {"kind": "calibrator", **describe_calibrator(Calibrator.load(path), alone=True)}
-    elif suffix == ".npz" or zipfile.is_zipfile(path):
-        data = {"kind": "run", **describe_run(Run.load(path))}
-    elif suffix in ENGINE_SUFFIXES:
+@dataclass(frozen=True)
+class Inspection:
+    """A file's content. Only the fields that its kind has are set."""
+
+    path: Path
+    kind: Literal["model", "engine", "ensemble", "regressor", "run", "calibrator", "prompts"]
+    model: ModelSpec | None = None
+    engine: "EngineInfo | None" = None
+    regressor: "RegressorInfo | None" = None
+    run: Run | None = None
+    calibrator: Calibrator | None = None
+    prompts: Prompts | None = None
+    members: tuple[str, ...] = ()
+    """An ensemble's model files."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"kind": self.kind}
+        if self.engine:
+            data |= {"backend": "tensorrt", "built_with": self.engine.tensorrt, "built_for": self.engine.gpu}
+            data["multiprocessors"] = self.engine.multiprocessors
+        if self.model:
+            data.setdefault("backend", self.model.profile.backend)
+            return data | describe_model(self.model)
+        if self.regressor:
+            fields = ("predicts", "model", "features", "validated", "validation")
+            return data | {name: getattr(self.regressor, name) for name in fields}
+        if self.prompts is not None:
+            return data | self.prompts.data
+        if self.run:
+            return data | describe_run(self.run)
+        if self.members:
+            data["models"] = self.members
+        return data | (describe_calibrator(self.calibrator, alone=True) if self.calibrator else {})
+
+
+def inspect(path: PathLike) -> Inspection:
+    """Read any file that edgecal wrote.
+
+    Args:
+        path: An exported model, an engine, an ensemble, a regressor, a run, a calibrator or prompts.
+
+    Returns:
+        Its content, with a summary in `data`.
+
+    Raises:
+        EdgecalError: The file is unreadable, is none of those, or comes from a newer release.
+    """
+    place = Path(path)
+    if place.suffix == ".json":
+        return _inspect_json(place)
+    if prompt_files.KIND.includes(place):
+        return Inspection(place, "prompts", prompts=Prompts.load(place))
+    if place.suffix == ".npz" or zipfile.is_zipfile(place):
+        return Inspection(place, "run", run=Run.load(place))
+    if place.suffix in ENGINE_SUFFIXES:
         from edgecal.runtime.engine.description import read_engine
 
-        info = read_engine(path)[1]
-        data = {"kind": "engine", "backend": "tensorrt", "built_with": info.tensorrt, "built_for": info.gpu}
-        data |= describe_model(info.model)
-    else:
-        data = _describe_onnx(path)
-    return Report(data, [Table(str(path), ["", ""], _rows(data))])
-
-
-def describe_model(spec: ModelSpec) -> dict[str, Any]:
-    frozen = {name: getattr(spec, name) for name in ("frame_size", "threshold", "batch", "input_format")}
-    return {
-        "target": spec.target,
-        "precision": spec.precision,
-        "head": spec.head,
-        **_describe_identity(spec.identity),
-        "frozen": frozen if spec.frozen else False,
-        "calibrator": describe_calibrator(spec.calibrator) if spec.calibrator else None,
-        "regressor": spec.regressor is not None,
-    }
-
-
-def describe_calibrator(calibrator: Calibrator, alone: bool = False) -> dict[str, Any]:
-    tables = calibrator.tables
-    data: dict[str, Any] = {
-        "method": calibrator.method,
-        "correct": calibrator.correct,
-        "verified": calibrator.identity is not None,
-        "temperature": tables.temperature,
-        "classes_with_own_curves": len(tables.classes),
-        "context": list(tables.context),
-        "thresholds": {name: stored.description for name, stored in calibrator.thresholds.items()},
-        "reports_drift": calibrator.reference is not None,
-        **{name: calibrator.fit[name] for name in ("source", "images", "notes") if name in calibrator.fit},
-    }
-    if alone:
-        data |= (
-            _describe_identity(calibrator.identity)
-            if calibrator.identity
-            else {"classes": calibrator.class_names}
+        engine = read_engine(place)[1]
+        return Inspection(
+            place, "engine", model=engine.model, engine=engine, calibrator=engine.model.calibrator
         )
-    return data
+    if kinds.REGRESSOR.includes(place):
+        from edgecal.runtime.adaptation.regressor import Regressor
+
+        return Inspection(place, "regressor", regressor=Regressor.load(place).info)
+    spec = read_spec(place)
+    return Inspection(place, "model", model=spec, calibrator=spec.calibrator)
 
 
-def describe_run(run: Run) -> dict[str, Any]:
-    info = run.info
-    data: dict[str, Any] = {
-        "source": info.source,
-        "shard": f"{info.shard[0]}/{info.shard[1]}",
-        "images": len(run.image_names),
-        "detections": len(run.survivors),
-        "labelled_objects": None if run.labels is None else int((~run.labels.crowd).sum()),
-    }
-    if info.identity and run.logit_counts is not None:
-        budget = info.identity.budget
-        data["images_that_filled_the_candidates"] = int((run.logit_counts >= budget.candidates).sum())
-        data["images_that_filled_the_survivors"] = int(
-            (np.bincount(run.survivors.image) >= budget.survivors).sum()
-        )
-    return data | (_describe_identity(info.identity) if info.identity else {}) | info.notes
+def render_inspection(inspection: Inspection) -> Iterator[Block]:
+    data = inspection.data
+    of_calibrator = data.get("calibrator") or data
+    thresholds = of_calibrator.pop("threshold_values", {})
+    yield Table(str(inspection.path), ["", ""], list(_rows(data)))
+    if thresholds:
+        names = list(next(iter(thresholds.values())))
+        rows = [[name, *(_threshold_text(x[name]) for x in thresholds.values())] for name in names]
+        more = f", for the first {_MOST_NAMES} classes (--json has all)" if len(rows) > _MOST_NAMES else ""
+        yield Table(f"Stored thresholds{more}", ["Class", *thresholds], rows[:_MOST_NAMES])
 
 
-def budget_note(run: Run) -> str:
-    data = describe_run(run)
-    return (
-        f"Of {data['images']} images, "
-        f"{data['images_that_filled_the_candidates']} filled the candidate budget "
-        f"and {data['images_that_filled_the_survivors']} the survivors'."
+def _inspect_json(path: Path) -> Inspection:
+    if stated_format(path) != "edgecal.ensemble":
+        return Inspection(path, "calibrator", calibrator=Calibrator.load(path))
+    from edgecal.runtime.inference.ensemble import VERSION, EnsembleInfo
+
+    info = decode_versioned(
+        read_text(path, "ensemble"), EnsembleInfo, "ensemble", VERSION, f"The file {path}"
     )
+    return Inspection(path, "ensemble", calibrator=info.calibrator, members=tuple(info.models))
 
 
-def collection_report(run: Run, path: PathLike) -> Report:
-    written = (
-        f"Wrote {path}: {len(run.survivors)} detections, {'no' if run.labels is None else 'with'} labels."
-    )
-    return Report(describe_run(run), [written, budget_note(run), *run.info.notes.get("messages", [])])
+def _threshold_text(value: float) -> str:
+    return f"{value:.3f}" if value <= 1 else "never passes"
 
 
-def _describe_onnx(path: PathLike) -> dict[str, Any]:
-    from edgecal.runtime.adaptation.regressor import METADATA_KEY, Regressor
-    from edgecal.runtime.backends.ort import open_session, session_spec
-
-    session = open_session(path, threads=1, optimise=False)
-    if METADATA_KEY in session.get_modelmeta().custom_metadata_map:
-        info = Regressor.load(path).info
-        fields = ("predicts", "model", "features", "validated", "validation")
-        return {"kind": "regressor", **{name: getattr(info, name) for name in fields}}
-    spec = session_spec(session, path)
-    return {
-        "kind": "model",
-        "backend": spec.profile.backend,
-        **describe_model(spec),
-    }
-
-
-def _describe_identity(identity: Identity) -> dict[str, Any]:
-    return {
-        "weights": identity.weights[:12],
-        "int8_ranges": identity.int8_ranges and identity.int8_ranges[:12],
-        "input_size": "x".join(map(str, identity.input_size)),
-        "budget": msgspec.structs.asdict(identity.budget),
-        "padding_prompts": sum(map(is_padding, identity.vocabulary)),
-        "classes": [name for name in identity.vocabulary if not is_padding(name)],
-    }
-
-
-def _rows(data: dict[str, Any], prefix: str = "") -> list[list[str]]:
-    rows = []
+def _rows(data: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:
     for key, value in data.items():
-        name = prefix + key.replace("_", " ")
+        name = prefix + _PLAIN_WORDS.get(key, key.replace("_", " "))
         if isinstance(value, dict) and value:
-            rows += _rows(value, f"{name}: ")
-        elif isinstance(value, list | tuple | dict):
-            more = f" and {len(value) - _MOST_NAMES} more" if len(value) > _MOST_NAMES else ""
-            rows.append([name, ", ".join(map(str, list(value)[:_MOST_NAMES])) + more or "none"])
+            yield from _rows(value, f"{name}: ")
         else:
-            rows.append(
-                [
-                    name,
-                    "none"
-                    if value is None
-                    else "yes"
-                    if value is True
-                    else "no"
-                    if value is False
-                    else str(value),
-                ]
-            )
-    return rows
+            yield [name, _text(value)]
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list | tuple) and value:
+        more = f" and {len(value) - _MOST_NAMES} more" if len(value) > _MOST_NAMES else ""
+        return ", ".join(map(str, value[:_MOST_NAMES])) + more
+    return "none" if value in (None, [], (), {}) else str(value)

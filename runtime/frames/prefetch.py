@@ -10,13 +10,13 @@ Item = TypeVar("Item")
 _DEPTH = 2
 # Where inference fills every core, a third thread costs more than a draw this short would.
 _SHARE_WORTH_A_THREAD = 0.05
-_ITEMS_PER_LOOK = 8
+_ITEMS_TIMED = 8
 
 
 def prefetch(items: Iterable[Item]) -> Generator[Item, None, None]:
     """Yield `items` in order, from a thread that stays ahead once that pays. Errors arrive in their turn."""
-    source, shares = iter(items), deque[float](maxlen=_ITEMS_PER_LOOK)
-    while len(shares) < _ITEMS_PER_LOOK or sorted(shares)[_ITEMS_PER_LOOK // 2] < _SHARE_WORTH_A_THREAD:
+    source, shares = iter(items), deque[float](maxlen=_ITEMS_TIMED)
+    while len(shares) < _ITEMS_TIMED or sorted(shares)[_ITEMS_TIMED // 2] < _SHARE_WORTH_A_THREAD:
         start = time.perf_counter()
         if (item := next(source, None)) is None:
             return

@@ -1,28 +1,42 @@
 """Detection over a source of frames, with decoding overlapped."""
 
 from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
-from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.detections import Detections
+from edgecal.runtime.errors import UnreadableImage
 from edgecal.runtime.formats.identity import as_names
 from edgecal.runtime.frames.images import Frame, Picture, load_picture
 from edgecal.runtime.frames.letterbox import Letterboxed
 from edgecal.runtime.frames.prefetch import prefetch
-from edgecal.runtime.frames.sources import Source, open_source
+from edgecal.runtime.frames.sources import AnySource, Source, SourceFrame, open_source
+
+Ready = TypeVar("Ready")
 
 
 @dataclass(frozen=True)
 class StreamResult:
+    """One frame of a stream, with its detections."""
+
     index: int
-    """The frame's place in the source. A live source skips the numbers of frames that it dropped."""
+    """The frame's place in its source. A live source skips the numbers of frames that it dropped."""
     name: str
+    source: str
+    """The name of the folder, video or camera that the frame came from."""
+    timestamp: float
+    """Seconds: into a video, or since 1970 for when a frame arrived or an image file was last changed."""
     size: tuple[int, int]
     """Width and height."""
     detections: Detections
     _frame: Frame
+
+    @classmethod
+    def of(cls, item: SourceFrame, size: tuple[int, int], detections: Detections) -> "StreamResult":
+        return cls(item.index, item.name, item.source, item.timestamp, size, detections, item.frame)
 
     @property
     def frame(self) -> np.ndarray:
@@ -30,8 +44,29 @@ class StreamResult:
         return load_picture(self._frame).pixels
 
 
+def prepared_frames(
+    source: Source, prepare: Callable[[Frame], Ready]
+) -> Generator[tuple[SourceFrame, Ready], None, None]:
+    """Each frame with what `prepare` makes of it, worked out ahead where that pays."""
+
+    def prepared() -> Generator[tuple[SourceFrame, Ready], None, None]:
+        for item in source:
+            try:
+                ready = prepare(item.frame)
+            except UnreadableImage as error:
+                if source.on_unreadable is None:
+                    raise
+                source.on_unreadable(item, error)
+            else:
+                yield item, ready
+
+    with closing(prepared()) as items:
+        # A frame that was fetched ahead from a live source would be stale by its turn.
+        yield from items if source.live else prefetch(items)
+
+
 def stream(
-    source: PathLike | int | Iterable[Frame] | Source,
+    source: AnySource,
     prepare: Callable[[Frame], Letterboxed | Picture],
     detect: Callable[..., Detections],
     threshold: float | str | None,
@@ -39,8 +74,5 @@ def stream(
     one_label: bool,
 ) -> Generator[StreamResult, None, None]:
     opened, wanted = open_source(source), as_names(classes)
-    prepared = ((item, prepare(item.frame)) for item in opened)
-    # A frame that was fetched ahead from a live source would be stale by its turn.
-    for item, ready in prepared if opened.live else prefetch(prepared):
-        found = detect(ready, threshold, classes=wanted, one_label=one_label)
-        yield StreamResult(item.index, item.name, ready.size, found, item.frame)
+    for item, ready in prepared_frames(opened, prepare):
+        yield StreamResult.of(item, ready.size, detect(ready, threshold, classes=wanted, one_label=one_label))

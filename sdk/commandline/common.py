@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from edgecal.runtime.common import defaults
+from edgecal.runtime.common.stopping import Stopped, stoppable
 
 if TYPE_CHECKING:
     from edgecal.runtime.common.reports import Block, Report, Result
 
 Decorator = Callable[[Any], Any]
 Shown = TypeVar("Shown", bound="Result")
+# A shell reports a program that a signal ended as this plus the signal's number.
+_SIGNALLED = 128
 PAPER_OPTIONS = "To reproduce a paper"
 
 
@@ -75,7 +78,12 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         ctx.params = {name: x for name, x in ctx.params.items() if x is not None and x is not False}
-        return super().invoke(ctx)
+        try:
+            with stoppable():
+                return super().invoke(ctx)
+        except Stopped as stop:
+            click.echo(stop, err=True)
+            ctx.exit(_SIGNALLED + stop.number)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": [], PAPER_OPTIONS: []}
@@ -97,7 +105,7 @@ JSON = click.option("--json", "as_json", is_flag=True, help="Print the report as
 CALIBRATOR = option("--calibrator", "A calibrator file.", metavar="FILE")
 CUTOFF = option(
     "--threshold",
-    f"On the calibrated score: a number, or a stored set such as f1. [{defaults.THRESHOLD}]",
+    f"A confidence, a stored set such as f1, or person=0.5,car=0.3. [{defaults.THRESHOLD}]",
     metavar="NUMBER|NAME",
 )
 OVERWRITE = flag("--overwrite", "Replace files that are not earlier outputs of the same kind.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -18,14 +18,12 @@ from edgecal.sdk.commandline.common import (
     OVERWRITE,
     RUNS,
     Parsed,
-    call,
     command,
     flag,
     option,
     output,
     paper_option,
     show,
-    show_report,
     together,
 )
 from edgecal.sdk.commandline.exporting import FROZEN, GRAPH
@@ -36,6 +34,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from edgecal.sdk.commands.augmentation import TtaKeywords
+    from edgecal.sdk.commands.calibration import CalibrateKeywords
     from edgecal.sdk.commands.evaluation import EvaluateKeywords
     from edgecal.sdk.commands.fitting import FitCallKeywords
 
@@ -71,10 +70,27 @@ PRINTING = together(flag("--details", "Also print the specialist metrics, and ea
 
 @command
 @together(MODEL, DATASET, output("The calibrated model."), DATA, CHECK, METHOD, GOALS, PRIOR)
-@together(GRAPH, FROZEN, BACKEND, OVERWRITE, JSON)
-def calibrate(as_json: bool = False, **options: Any) -> None:
+@together(GRAPH, FROZEN, BACKEND, OVERWRITE, PRINTING)
+def calibrate(
+    model: str,
+    dataset: str,
+    output: str,
+    backend: str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+    details: bool = False,
+    as_json: bool = False,
+    **options: Unpack[CalibrateKeywords],
+) -> None:
     """Collect, fit, export and report in one step."""
-    show_report(call("sdk.calibrate", options), as_json)
+    from edgecal import sdk
+
+    result = sdk.calibrate(
+        model, dataset, output, backend=backend, threads=threads, overwrite=overwrite, **options
+    )
+    from edgecal.sdk.commands.calibration import render_calibration
+
+    show(result, lambda shown: render_calibration(shown, details), as_json)
 
 
 @command

@@ -1,9 +1,11 @@
 """Running a model over frames."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
+from edgecal import runtime, sdk
+from edgecal.runtime.common import defaults
 from edgecal.sdk.commandline.common import (
     BACKEND,
     CALIBRATOR,
@@ -12,40 +14,86 @@ from edgecal.sdk.commandline.common import (
     DATASET,
     JSON,
     MODEL,
+    OVERWRITE,
     Parsed,
-    call,
     command,
     flag,
     option,
     output,
     pair,
-    show_report,
+    show,
     together,
 )
 from edgecal.sdk.commandline.exporting import GRAPH
 from edgecal.sdk.commandline.labels import DATA
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from edgecal.sdk.commands.collection import CollectKeywords
+    from edgecal.sdk.datasets.options import LabelKeywords
+
+LIMIT = option("--limit", "Stop after this many frames.", COUNT)
+ADAPT = flag("--adapt", "Let the model's regressor correct for drift.")
+PROMPTS = option(
+    "--prompts", "For a model exported with --max-prompts: a,b,c, a text file or a file from 'encode'."
+)
+RECONNECT = option(
+    "--reconnect",
+    f"How long a camera or stream may be away; inf waits for ever. [{defaults.RECONNECT_SECONDS:g}]",
+    click.FloatRange(min=0),
+    metavar="SECONDS",
+)
+
 
 @command
-@together(option("-o --output", "[edgecal-demo]", metavar="DIR"), JSON)
-def demo(as_json: bool = False, **options: Any) -> None:
+@option("-o --output", f"The folder for its files. [{defaults.DEMO_FOLDER}]", metavar="DIR")
+@together(OVERWRITE, JSON)
+def demo(output: str = defaults.DEMO_FOLDER, overwrite: bool = False, as_json: bool = False) -> None:
     """Run the whole pipeline on synthetic scenes."""
-    show_report(call("sdk.run_demo", options), as_json)
+    result = sdk.run_demo(output, overwrite=overwrite)
+    from edgecal.sdk.demo.pipeline import render_demo
+
+    show(result, render_demo, as_json)
 
 
 @command
 @together(MODEL, DATASET, output("The run, an .npz file."), DATA)
 @option("--shard", "Collect only part I of N.", Parsed("I/N", lambda text: pair(text, "/")))
-@together(option("--limit", "Stop after this many frames.", COUNT), GRAPH, BACKEND, JSON)
-def collect(as_json: bool = False, **options: Any) -> None:
+@together(LIMIT, RECONNECT, GRAPH, BACKEND, OVERWRITE, JSON)
+def collect(
+    model: str,
+    dataset: str,
+    output: str,
+    shard: tuple[int, int] = (1, 1),
+    limit: int | None = None,
+    reconnect: float = defaults.RECONNECT_SECONDS,
+    backend: str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+    as_json: bool = False,
+    **options: "Unpack[CollectKeywords]",
+) -> None:
     """Keep a model's raw detections on a data set, or without labels on images or video."""
-    from edgecal.runtime.formats.inspection import collection_report
+    from edgecal.sdk.commands.collection import Collected, render_collected
 
-    show_report(collection_report(call("sdk.collect", options), options["output"]), as_json)
+    run = sdk.collect(
+        model,
+        dataset,
+        output,
+        shard=shard,
+        limit=limit,
+        reconnect=reconnect,
+        backend=backend,
+        threads=threads,
+        overwrite=overwrite,
+        **options,
+    )
+    show(Collected(run, output), render_collected, as_json)
 
 
 @command
-@together(MODEL, click.argument("source"), CUTOFF)
+@together(MODEL, click.argument("sources", nargs=-1, required=True, metavar="SOURCE..."), CUTOFF)
 @option("--classes", "Keep only these names.", Parsed("a,b,c", lambda text: text.split(",")))
 @flag("--one-label", "Keep only the most confident label of each box.")
 @option(
@@ -55,41 +103,104 @@ def collect(as_json: bool = False, **options: Any) -> None:
 )
 @option("--coco", "Write a COCO results file.", metavar="FILE")
 @option("--draw", "Write annotated pictures to a folder, or to an .mp4 or .avi file.", metavar="PATH")
-@together(option("--limit", "Stop after this many frames.", COUNT), CALIBRATOR)
-@together(flag("--adapt", "Let the model's regressor correct for drift."), DATA, BACKEND, JSON)
-def detect(as_json: bool = False, **options: Any) -> None:
-    """Detect in an image, folder, video, camera, stream or data set."""
-    if not any(options.get(name) for name in ("jsonl", "coco", "draw")):
-        options["jsonl"] = "-"
-    report = call("sdk.detect", options)
-    if options.get("jsonl") != "-":
-        show_report(report, as_json)
+@together(LIMIT, RECONNECT, PROMPTS, CALIBRATOR, ADAPT, DATA, BACKEND, OVERWRITE, JSON)
+def detect(
+    model: str,
+    sources: tuple[str, ...],
+    threshold: str | None = None,
+    classes: list[str] | None = None,
+    one_label: bool = False,
+    jsonl: str | None = None,
+    coco: str | None = None,
+    draw: str | None = None,
+    limit: int | None = None,
+    reconnect: float = defaults.RECONNECT_SECONDS,
+    prompts: str | None = None,
+    calibrator: str | None = None,
+    adapt: bool = False,
+    backend: str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+    as_json: bool = False,
+    **options: "Unpack[LabelKeywords]",
+) -> None:
+    """Detect in images, folders, videos, cameras, streams or a data set."""
+    from edgecal.sdk.commands.detection import STANDARD_OUTPUT, render_detected
+
+    if not (jsonl or coco or draw):
+        jsonl = STANDARD_OUTPUT
+    result = sdk.detect(
+        model,
+        sources,
+        threshold=threshold,
+        classes=classes,
+        one_label=one_label,
+        prompts=prompts,
+        calibrator=calibrator,
+        adapt=adapt,
+        jsonl=jsonl,
+        coco=coco,
+        draw=draw,
+        limit=limit,
+        reconnect=reconnect,
+        backend=backend,
+        threads=threads,
+        overwrite=overwrite,
+        **options,
+    )
+    if jsonl != STANDARD_OUTPUT:
+        show(result, render_detected, as_json)
 
 
 @command
-@together(MODEL, option("--host", "[127.0.0.1]"), option("--port", "[8000]", click.IntRange(0, 65535)))
+@together(MODEL, option("--host", f"The address to listen on. [{defaults.HOST}]"))
+@option("--port", f"0 takes a free one. [{defaults.PORT}]", click.IntRange(0, 65535))
 @option("--token", "Needed on any address but loopback. Best set as EDGECAL_TOKEN.", envvar="EDGECAL_TOKEN")
-@option("--calibrator", "Use this calibrator, and reload it when it changes.", metavar="FILE")
-@flag("--adapt", "Let the model's regressor correct for drift.")
-@option("--max-bytes", "Of one upload. [32 MiB]", COUNT)
-@option("--max-pixels", "Of one image. [64 million]", COUNT)
-@together(option("--max-queue", "Requests in hand before the answer is 'busy'. [32]", COUNT), BACKEND)
-def serve(**options: Any) -> None:
+@together(
+    option("--calibrator", "Use this calibrator, and reload it when it changes.", metavar="FILE"), ADAPT
+)
+@option("--max-bytes", f"Of one upload. [{defaults.MAX_UPLOAD_BYTES >> 20} MiB]", COUNT)
+@option("--max-pixels", f"Of one image. [{defaults.MAX_UPLOAD_PIXELS:,}]", COUNT)
+@option("--max-queue", f"Images that may wait before the answer is 'busy'. [{defaults.MAX_QUEUE}]", COUNT)
+@together(PROMPTS, BACKEND)
+def serve(
+    model: str,
+    host: str = defaults.HOST,
+    port: int = defaults.PORT,
+    token: str | None = None,
+    prompts: str | None = None,
+    calibrator: str | None = None,
+    adapt: bool = False,
+    max_bytes: int = defaults.MAX_UPLOAD_BYTES,
+    max_pixels: int = defaults.MAX_UPLOAD_PIXELS,
+    max_queue: int = defaults.MAX_QUEUE,
+    backend: str | None = None,
+    threads: int | None = None,
+) -> None:
     """Serve detections over HTTP."""
-    call("runtime.serve", options)
+    runtime.serve(
+        model,
+        host=host,
+        port=port,
+        token=token,
+        prompts=prompts,
+        calibrator=calibrator,
+        adapt=adapt,
+        max_bytes=max_bytes,
+        max_pixels=max_pixels,
+        max_queue=max_queue,
+        backend=backend,
+        threads=threads,
+    )
 
 
 @command
 @together(click.argument("path"), JSON)
-def inspect(as_json: bool = False, **options: Any) -> None:
-    """Describe a model, engine, run, calibrator or regressor."""
-    show_report(call("runtime.inspect", options), as_json)
+def inspect(path: str, as_json: bool = False) -> None:
+    """Describe a model, engine, ensemble, run, calibrator or regressor."""
+    from edgecal.runtime.formats.inspection import render_inspection
+
+    show(runtime.inspect(path), render_inspection, as_json)
 
 
-COMMANDS = (
-    demo,
-    collect,
-    detect,
-    serve,
-    inspect,
-)
+COMMANDS = (demo, collect, detect, serve, inspect)

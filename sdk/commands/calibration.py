@@ -1,7 +1,11 @@
 """`calibrate`: export, collect, fit and report in one call."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from typing_extensions import Unpack
 
 from edgecal.exporters.deploy.options import FrozenKeywords, frozen_options
@@ -11,18 +15,48 @@ from edgecal.runtime.common import kinds
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.common.keywords import check_keywords, pick_options
 from edgecal.runtime.common.outputs import Outputs
-from edgecal.runtime.common.reports import Report
-from edgecal.runtime.formats.inspection import budget_note
-from edgecal.sdk.commands.collection import collect
+from edgecal.runtime.common.reports import Block
+from edgecal.runtime.common.stopping import stoppable, uninterrupted
+from edgecal.runtime.detector import Detector
+from edgecal.runtime.formats.run import Run
+from edgecal.runtime.formats.spec import ModelSpec
+from edgecal.sdk.commands.collection import crowding_notes
 from edgecal.sdk.commands.exporting import export_notes
-from edgecal.sdk.commands.fitting import FitKeywords, FitOptions, fit_run
-from edgecal.sdk.datasets import load_dataset
+from edgecal.sdk.commands.fitting import Fit, FitKeywords, FitOptions, fit_run
+from edgecal.sdk.datasets import load_dataset, open_frames
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
-from edgecal.sdk.reports.html_report import write_html
+from edgecal.sdk.labelcheck import check_labels
+from edgecal.sdk.labelcheck.options import CheckKeywords, CheckOptions
+from edgecal.sdk.reports.rendering import render_findings, write_report
+from edgecal.sdk.runs.collecting import Collection
+
+_SAME_SHAPE = 0.02
+_BESIDE_THE_MODEL = {
+    "run": (".run.npz", kinds.RUN),
+    "calibrator": (".calibrator.json", kinds.CALIBRATOR),
+    "report": (".report.html", kinds.REPORT),
+}
 
 
-class CalibrateKeywords(LabelKeywords, FitKeywords, GraphKeywords, FrozenKeywords):
+class CalibrateKeywords(LabelKeywords, CheckKeywords, FitKeywords, GraphKeywords, FrozenKeywords):
     pass
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What `calibrate` did."""
+
+    fit: Fit
+    model: ModelSpec
+    files: dict[str, str]
+    """The paths of the "model", "run", "calibrator" and "report"."""
+    notes: tuple[str, ...]
+    """On the export and the collection. Those on the fit are in its report."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        data = self.fit.data
+        return data | {"files": self.files, "notes": [*data["notes"], *self.notes]}
 
 
 def calibrate(
@@ -34,44 +68,98 @@ def calibrate(
     threads: int | None = None,
     overwrite: bool = False,
     **options: Unpack[CalibrateKeywords],
-) -> Report:
-    """Write the calibrated model, and beside it the run, the calibrator and the HTML report.
+) -> Calibration:
+    """Write a calibrated model, and beside it the run, the calibrator and the HTML report.
 
-    `options` are those of `FitOptions`, `GraphOptions` and, with `frozen`, `FrozenOptions`.
+    Until the fit has succeeded, no earlier file changes. What was collected is kept in a folder beside
+    the run, so the same call with mended labels or other fitting options does not run the model again.
+
+    Args:
+        model: A source model, a checkpoint, a hub name, or an exported model to calibrate again.
+        dataset: Labelled images, or the answers file of `review`.
+        output: The calibrated model, an .onnx file.
+        backend: As `Detector` takes it, for collecting; and so is `threads`.
+        overwrite: Replace files that are not earlier outputs of the same kind.
+        **options: The fields of `LabelOptions`, `CheckOptions`, `FitOptions`, `GraphOptions` and, with
+            `frozen=True`, `FrozenOptions`.
+
+    Returns:
+        The fit with its figures on held-out images, and the files that were written.
+
+    Raises:
+        EdgecalError: The model cannot be exported, the labels are too few or do not match the
+            detections, or a file cannot be read or written.
     """
     check_keywords("calibrate", options, CalibrateKeywords)
-    fixed, fit_options = frozen_options(options), pick_options(FitOptions, options)
+    frozen, fit_options = frozen_options(options), pick_options(FitOptions, options)
     graph_options, label_options = pick_options(GraphOptions, options), pick_options(LabelOptions, options)
-    outputs = Outputs([model, dataset], overwrite)
+    check_options = pick_options(CheckOptions, options)
+    outputs = Outputs([model, dataset, label_options.class_map, fit_options.prior], overwrite)
     model_files = ModelFiles.claim(outputs, output)
-    files = {
-        "run": outputs.claim(Path(output).with_suffix(".run.npz"), kinds.RUN),
-        "calibrator": outputs.claim(Path(output).with_suffix(".calibrator.json"), kinds.CALIBRATOR),
-        "report": outputs.claim(Path(output).with_suffix(".report.html"), kinds.REPORT),
+    beside = {
+        name: outputs.claim(Path(output).with_suffix(suffix), kind)
+        for name, (suffix, kind) in _BESIDE_THE_MODEL.items()
     }
     data = load_dataset(dataset, label_options)
     outputs.protect(data.files)
-    exported = build_graph(model, graph_options, data.image_paths)
+    frame_size = frozen.frame_size if frozen else _common_shape(data.image_sizes)
+    exported = build_graph(model, graph_options, data.image_paths, outputs=outputs, frame_size=frame_size)
     model_files = model_files.with_reference(outputs, exported.spec)
-    with temporary_export(exported) as plain:
-        run = collect(plain, data, files["run"], backend=backend, threads=threads, **vars(label_options))
 
+    with (
+        stoppable(),
+        temporary_export(exported) as plain,
+        Detector(plain, backend=backend, threads=threads, monitor=False) as detector,
+    ):
+        frames = open_frames(data, label_options)[0]
+        collection = Collection(detector, frames, data, label_options.class_map, beside["run"])
+        run = collection.finish()
+    run = check_labels(run, check_options, dataset=data, outputs=outputs, beside=output)
     fitted = fit_run(run, fit_options)
-    spec = write_model(
-        exported, model_files, calibrator=fitted.calibrator, frozen=fixed, images=data.image_paths
-    )
-    fitted.calibrator.save(files["calibrator"])
-    notes = [budget_note(run)]
-    if spec.profile.builds_engine and run.info.notes["backend"] == "ort-cpu":
-        notes.append(
-            "These figures are simulated: the TensorRT export ran on a CPU. 'collect' also takes an engine."
+
+    notes = tuple(_collection_notes(run, exported.spec))
+    if graph_options.input_size is None:
+        notes += tuple(_input_size_notes(exported.spec, exported.source_size))
+    with stoppable(), uninterrupted():
+        spec = write_model(
+            exported, model_files, calibrator=fitted.calibrator, frozen=frozen, images=data.image_paths
         )
-    write_html(
-        files["report"], fitted.held_out, fitted.calibrator.tables, [*fitted.report.data["notes"], *notes]
-    )
-    beside = f"Beside it: {', '.join(file.path.name for file in files.values())}."
-    written = {"model": str(output)} | {kind: str(path) for kind, path in files.items()}
-    return Report(
-        fitted.report.data | {"files": written, "notes": fitted.report.data["notes"] + notes},
-        [*fitted.report.blocks, *notes, *export_notes(output, spec, own_images=True), beside],
-    )
+        fitted.calibrator.save(beside["calibrator"])
+        run.save(beside["run"])
+        write_report(beside["report"], fitted.report, notes)
+    collection.discard_parts()
+    files = {"model": str(output)} | {name: str(file) for name, file in beside.items()}
+    return Calibration(fitted, spec, files, notes)
+
+
+def render_calibration(result: Calibration, details: bool = False) -> Iterator[Block]:
+    yield from render_findings(result.fit.report, details)
+    yield from result.notes
+    yield from export_notes(result.files["model"], result.model, own_images=True)
+    yield f"Beside it: {', '.join(Path(result.files[name]).name for name in _BESIDE_THE_MODEL)}."
+
+
+def _common_shape(sizes: np.ndarray) -> tuple[int, int] | None:
+    """Height and width, if every image has the first one's proportions."""
+    proportions = sizes[:, 0] / sizes[:, 1]
+    if not np.allclose(proportions, proportions[0], rtol=_SAME_SHAPE):
+        return None
+    width, height = sizes[0].tolist()
+    return height, width
+
+
+def _input_size_notes(spec: ModelSpec, source_size: tuple[int, int] | None) -> Iterator[str]:
+    height, width = spec.identity.input_size
+    if source_size is not None and source_size != (height, width):
+        saved = 1 - height * width / (source_size[0] * source_size[1])
+        yield (
+            f"All frames have one shape, so the input is {height}x{width} (height x width), which spares "
+            f"the {saved:.0%} of the work that went on padding. For frames of other shapes too, "
+            f"calibrate with --input-size {source_size[0]}x{source_size[1]}."
+        )
+
+
+def _collection_notes(run: Run, spec: ModelSpec) -> Iterator[str]:
+    yield from crowding_notes(run)
+    if spec.profile.builds_engine and run.info.backend == "ort-cpu":
+        yield "These figures are simulated: the TensorRT export ran on a CPU. 'collect' also takes an engine."

@@ -19,7 +19,7 @@ from edgecal.runtime.common.reports import with_progress
 from edgecal.runtime.detector import Detector
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.run import Run, RunInfo
-from edgecal.sdk.commands.collection import collect, observe_in_parts
+from edgecal.sdk.commands.collection import collect
 from edgecal.sdk.commands.fitting import checked_run, run_notes
 from edgecal.sdk.datasets import open_frames
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
@@ -29,6 +29,7 @@ from edgecal.sdk.methods import METHODS, RAW, fitter
 from edgecal.sdk.reports.drift import DriftCheck, check_drift
 from edgecal.sdk.reports.evaluation import Evaluation, stored_thresholds
 from edgecal.sdk.reports.rendering import Findings, write_report
+from edgecal.sdk.runs.collecting import observe_in_parts
 from edgecal.sdk.runs.joining import Runs, join_runs, paths_among
 from edgecal.sdk.scoring.binding import bound_to_run, images_seen
 from edgecal.sdk.scoring.comparison import CALIBRATED, Comparison

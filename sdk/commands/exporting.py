@@ -16,7 +16,7 @@ from edgecal.runtime.common.files import PathLike, read_bytes
 from edgecal.runtime.common.keywords import check_keywords, pick_options
 from edgecal.runtime.common.outputs import Outputs
 from edgecal.runtime.engine.reference import reference_path
-from edgecal.runtime.formats.inspection import describe_model
+from edgecal.runtime.formats.descriptions import describe_model
 from edgecal.runtime.formats.spec import ModelSpec
 from edgecal.runtime.formats.text_encoder import encoder_path
 from edgecal.runtime.frames.images import Frame

@@ -8,9 +8,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from edgecal.runtime.common.files import write_bytes
+from edgecal.runtime.common.outputs import Output
+from edgecal.sdk.runs.picture_writers import encode_drawn
 
 CLASS_NAMES = ("disc", "hexagon", "square", "triangle", "star", "cross")
+DESCRIPTION = "Synthetic scenes from edgecal's demo"
 _FRAME_SIZES = ((320, 240), (240, 320), (320, 180), (288, 288))
 
 
@@ -48,13 +50,17 @@ def make_scene(seed: int) -> Scene:
     return Scene(np.clip(blurred + noise, 0, 255).astype(np.uint8), np.array(boxes), class_id)
 
 
+def picture_name(seed: int) -> str:
+    return f"{seed:05}.jpg"
+
+
 def write_scenes(labels: Path, seeds: Iterable[int]) -> Path:
-    """Write a COCO labels file, with its pictures in `images` beside it."""
+    """Write a COCO labels file, with its pictures in `images` beside it. The caller has claimed them."""
     images, annotations = [], []
     for seed in seeds:
         scene = make_scene(seed)
-        name = f"{seed:05}.jpg"
-        write_bytes(labels.parent / "images" / name, cv2.imencode(".jpg", scene.pixels)[1].tobytes())
+        name = picture_name(seed)
+        Output(labels.parent / "images" / name).write(encode_drawn(scene.pixels, ".jpg"))
         height, width = scene.pixels.shape[:2]
         images.append({"id": seed, "file_name": name, "width": width, "height": height})
         for (x1, y1, x2, y2), index in zip(scene.xyxy.tolist(), scene.class_id.tolist(), strict=True):
@@ -63,12 +69,12 @@ def write_scenes(labels: Path, seeds: Iterable[int]) -> Path:
                 {"image_id": seed, "category_id": index + 1, "bbox": box, "area": box[2] * box[3]}
             )
     document = {
-        "info": {"description": "Synthetic scenes from edgecal's demo"},
+        "info": {"description": DESCRIPTION},
         "categories": [{"id": index + 1, "name": name} for index, name in enumerate(CLASS_NAMES)],
         "images": images,
         "annotations": [{"id": index + 1, "iscrowd": 0, **row} for index, row in enumerate(annotations)],
     }
-    write_bytes(labels, json.dumps(document).encode())
+    Output(labels).write(json.dumps(document).encode())
     return labels
 
 

@@ -20,10 +20,11 @@ from edgecal.runtime.detector import Detector
 from edgecal.runtime.formats.run import Run
 from edgecal.runtime.frames.letterbox import Letterboxed
 from edgecal.runtime.frames.sources import Frames
-from edgecal.sdk.commands.collection import collect, observe_in_parts
+from edgecal.sdk.commands.collection import collect
 from edgecal.sdk.datasets import load_dataset
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
 from edgecal.sdk.regressor.options import DEFAULT_DOMAIN_IMAGES
+from edgecal.sdk.runs.collecting import observe_in_parts
 from edgecal.sdk.runs.joining import join_runs
 
 CLEAN = "clean"

@@ -53,6 +53,21 @@ def test_the_device_sees_what_collect_saw_at_any_threshold(calibrated, scenes, r
     assert summary.traits == pytest.approx(traits.mean(axis=0), abs=1e-5)
 
 
+@pytest.mark.parametrize("dark_one", [0, 1])
+def test_neither_of_two_alternating_cameras_is_missed(calibrated, dark_one):
+    mixed, named = Detector(calibrated), Detector(calibrated)
+    for seed in range(130):
+        pixels = cv2.imdecode(cv2.imencode(".jpg", frame(seed))[1], cv2.IMREAD_COLOR)
+        for camera in (0, 1):
+            shown = darker(frame(200 + seed)) if camera == dark_one else pixels
+            mixed(shown)
+            named(shown, source=f"camera {camera}")
+    assert mixed.drift().alarm and "edgecal review" in mixed.drift().reason
+    assert named.drift().source == f"camera {dark_one}" and named.drift().alarm
+    other = named.drift(f"camera {1 - dark_one}")
+    assert other.distance is not None and not other.alarm
+
+
 def test_memory_stays_flat_over_100000_updates():
     window, arguments = Window(), (np.linspace(-6, 2, 50), np.ones(len(TRAITS)), np.zeros(THUMBNAIL_LENGTH))
     tracemalloc.start()
@@ -86,7 +101,7 @@ def test_a_residual_acts_after_drift_voids_guarantees_and_stops_with_a_swap(cali
     promise = {"precision": Thresholds((0.5,) * 6, "", guaranteed=True)}
     loaded = msgspec.structs.replace(Calibrator.load(calibrator), thresholds=promise)
     detector = adapting(calibrated, loaded, tmp_path)
-    before = detector(frame(), 0).confidence[:5]
+    before = Detector(tmp_path / "model.onnx")(frame(), 0).confidence[:5]
     assert watch(detector, 120, darker).adaptation.active and "guarantee" in detector.adaptation.reason
     assert logit(detector(frame(), 0).confidence[:5]) == pytest.approx(logit(before) - 1, abs=1e-3)
     detector.load_calibrator(shifted(loaded, 0))

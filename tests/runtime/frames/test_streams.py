@@ -1,24 +1,23 @@
 import json
 import threading
 import time
+from itertools import takewhile
 
-import cv2
 import numpy as np
 import pytest
+from cameras import http_camera, write_clip
 from support import as_rows, frame
 
 from edgecal import sdk
 from edgecal.runtime import Detector, EdgecalError
-from edgecal.runtime.frames.sources import SourceFrame, newest_only, open_source
+from edgecal.runtime.frames import capture, sources
+from edgecal.runtime.frames.live import in_turns
+from edgecal.runtime.frames.sources import Frames, open_source
 
 
 @pytest.fixture
 def clip(tmp_path):
-    writer = cv2.VideoWriter(str(tmp_path / "clip.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 12, (320, 240))
-    for seed in range(20):
-        writer.write(cv2.resize(frame(seed), (320, 240)))
-    writer.release()
-    return tmp_path / "clip.avi"
+    return write_clip(tmp_path / "clip.avi")
 
 
 def test_the_iterator_keeps_order_and_raises_in_turn(calibrated, tmp_path):
@@ -54,61 +53,75 @@ def test_video_in_lines_and_video_out(calibrated, clip, tmp_path):
     assert len(sdk.collect(calibrated, clip, tmp_path / "run.npz").image_names) == 20
 
 
-def test_a_broken_video_is_an_error_and_writes_nothing(calibrated, clip, tmp_path):
-    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 3])
-    with pytest.raises(EdgecalError, match="cut short"):
-        sdk.detect(calibrated, clip, jsonl=tmp_path / "out.jsonl")
-    assert list(tmp_path.iterdir()) == [clip]
+@pytest.mark.parametrize("suffix", [".avi", ".mkv", ".mp4", ".ts"])
+def test_a_video_that_lacks_only_its_last_bytes_is_not_a_success(tmp_path, suffix):
+    clip = write_clip(tmp_path / f"clip{suffix}")
+    stamps = [item.timestamp for item in open_source(clip)]
+    assert np.diff(stamps) == pytest.approx([1 / 12] * 19, abs=0.002)
+    clip.write_bytes(clip.read_bytes()[:-3001])
+    with pytest.raises(EdgecalError, match=r"cut short|Cannot open"):
+        list(open_source(clip))
 
 
 def test_a_live_source_gives_the_newest_frame():
     asked, produced = threading.Event(), threading.Event()
 
     def camera():
-        yield SourceFrame(0, "", None)
+        yield "0"
         asked.wait()
-        yield from (SourceFrame(index, "", None) for index in range(1, 100))
+        yield from map(str, range(1, 100))
         produced.set()
 
-    frames = newest_only(camera())
+    source = Frames(camera())
+    source.live = True
+    frames = in_turns([source])
     assert next(frames).index == 0
     asked.set()
     produced.wait()
     assert [item.index for item in frames] == [99]
 
 
-def test_a_network_stream_is_read_and_its_password_is_kept_out(calibrated, tmp_path):
-    from http.server import BaseHTTPRequestHandler, HTTPServer
-
-    class Camera(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
-            self.end_headers()
-            for seed in range(60):
-                picture = cv2.imencode(".jpg", frame(seed % 3)[:160, :160])[1].tobytes()
-                self.wfile.write(b"--frame\r\nContent-Type: image/jpeg\r\n\r\n" + picture + b"\r\n")
-                time.sleep(0.005)
-
-    with HTTPServer(("127.0.0.1", 0), Camera) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        sdk.detect(
-            calibrated,
-            f"http://me:secret@127.0.0.1:{server.server_port}/cam",
-            jsonl=tmp_path / "live.jsonl",
-            limit=1,
-        )
-    text = (tmp_path / "live.jsonl").read_text()
-    assert json.loads(text)["size"] == [160, 160] and "secret" not in text
+@pytest.mark.parametrize("ending", ["drops", "stalls"])
+def test_a_stream_is_reconnected_and_its_loss_is_an_error(ending, caplog, monkeypatch):
+    monkeypatch.setattr(capture, "LONGEST_WAIT", 1.0)
+    seen = []
+    with (
+        http_camera((60, ending), (60, "drops")) as url,
+        pytest.raises(EdgecalError, match="--reconnect") as lost,
+    ):
+        seen.extend(open_source(url, reconnect=3))
+    assert seen[-1].index >= 100 and abs(seen[-1].timestamp - time.time()) < 60
+    assert "Reconnecting" in caplog.text and "is back" in caplog.text
+    assert "secret" not in caplog.text + str(lost.value) + seen[0].name + seen[0].source
 
 
-def test_drawing_stays_in_its_folder_and_spares_the_originals(calibrated, tmp_path):
-    (tmp_path / "set").mkdir()
-    cv2.imwrite(str(tmp_path / "a.png"), frame())
-    labels = {"images": [{"id": 1, "file_name": "../a.png"}], "categories": [{"id": 1, "name": "star"}]}
-    (tmp_path / "set/labels.json").write_text(json.dumps(labels))
-    sdk.detect(calibrated, tmp_path / "set/labels.json", draw=tmp_path / "drawn")
-    assert (cv2.imread(str(tmp_path / "drawn/a.png")) != frame()).any()
-    with pytest.raises(EdgecalError, match="replace the image itself"):
-        sdk.detect(calibrated, tmp_path / "a.png", draw=tmp_path)
-    assert np.array_equal(cv2.imread(str(tmp_path / "a.png")), frame())
+def test_a_csi_camera_by_its_number_is_sent_to_its_own_address(tmp_path, monkeypatch):
+    (tmp_path / "video3").mkdir()
+    (tmp_path / "video3/name").write_text("vi-output, imx219 9-0010\n")
+    monkeypatch.setattr(sources, "_CAMERA_FOLDER", tmp_path)
+    with pytest.raises(EdgecalError, match="csi://3"):
+        open_source(3)
+    assert sources._address_of("csi://3").location.startswith("nvarguscamerasrc sensor-id=3 !")
+
+
+def test_several_sources_lose_no_frame_and_keep_their_names(calibrated, clip, scenes):
+    detector, image = Detector(calibrated), scenes.parent / "images/00000.jpg"
+    results = list(detector.stream([clip, image, clip]))
+    by_source = {name: [x for x in results if x.source == name] for name in {x.source for x in results}}
+    assert {name: len(own) for name, own in by_source.items()} == {
+        "clip.avi (1)": 20,
+        "00000.jpg": 1,
+        "clip.avi (3)": 20,
+    }
+    for ours, alone in zip(by_source["clip.avi (3)"], detector.stream(clip), strict=True):
+        assert (ours.index, ours.timestamp) == (alone.index, alone.timestamp)
+        assert np.array_equal(as_rows(ours.detections), as_rows(alone.detections))
+
+
+def test_a_stalled_camera_holds_no_other_up(calibrated, monkeypatch):
+    monkeypatch.setattr(capture, "LONGEST_WAIT", 1.0)
+    with http_camera((60, "stalls")) as door, http_camera((3000, "drops")) as yard:
+        results = Detector(calibrated).stream({"door": door, "yard": yard})
+        names = {result.source for result in takewhile(lambda result: result.index < 150, results)}
+        results.close()
+    assert names == {"door", "yard"}

@@ -3,8 +3,9 @@
 import json
 import shutil
 
+import cv2
 import pytest
-from support import DEMO_MODEL, edgecal
+from support import DEMO_MODEL, edgecal, frame
 
 from edgecal.runtime import Calibrator
 from edgecal.runtime.calibration.tables import Tables
@@ -21,8 +22,13 @@ def folder(tmp_path, scenes, calibrated, calibrator):
     strangers = [category | {"name": f"thing {category['id']}"} for category in labels["categories"]]
     (tmp_path / "strangers.json").write_text(json.dumps(labels | {"categories": strangers}))
     (tmp_path / "missing.json").write_text(scenes.read_text().replace("00007.jpg", "absent.jpg"))
-    (tmp_path / "corrupt.json").write_text(scenes.read_text().replace("00007.jpg", "cut.jpg"))
-    (tmp_path / "images/cut.jpg").write_bytes((tmp_path / "images/00007.jpg").read_bytes()[:2000])
+    shutil.copytree(scenes.parent, tmp_path / "set")
+    shutil.copy(calibrator, tmp_path / "own.json")
+    shutil.copy(calibrated.with_suffix(".run.npz"), tmp_path / "run.npz")
+    for name in ("photos", "real"):
+        (tmp_path / name).mkdir()
+    cv2.imwrite(str(tmp_path / "photos/00070.jpg"), frame())
+    (tmp_path / "real/calibrated.onnx").write_bytes(calibrated.read_bytes().replace(b'"star"', b'"moon"'))
     (tmp_path / "old.json").write_text("mine")
     return tmp_path
 
@@ -31,13 +37,22 @@ def folder(tmp_path, scenes, calibrated, calibrator):
     ("command", "reason"),
     [
         ("calibrate cut.onnx labels.json -o out.onnx", "cut short"),
-        ("detect cut.onnx images --coco old.json", "cut short"),
+        ("detect cut.onnx images --coco new.json", "cut short"),
         ("export source.onnx --calibrator other.json -o out.onnx", "'star', not 'moon'"),
-        ("detect model.onnx images --calibrator other.json --coco old.json", "'star', not 'moon'"),
+        ("detect model.onnx images --calibrator other.json --coco new.json", "'star', not 'moon'"),
         ("calibrate source.onnx strangers.json -o out.onnx", "share no class"),
         ("calibrate source.onnx missing.json -o out.onnx", "absent.jpg"),
-        ("collect model.onnx corrupt.json -o out.npz", "cut.jpg"),
-        ("detect model.onnx corrupt.json --coco old.json", "cut.jpg"),
+        ("detect model.onnx images --coco old.json", "--overwrite"),
+        ("detect model.onnx images --coco new.json --jsonl new.json", "two outputs"),
+        ("detect model.onnx images --jsonl images/00003.jpg --overwrite", "would replace an input"),
+        ("detect model.onnx images --draw images --overwrite", "would replace an input"),
+        ("detect model.onnx images --draw photos", "--overwrite"),
+        ("detect model.onnx set --coco set/labels.json --overwrite", "would replace an input"),
+        ("collect model.onnx set -o set/labels.json --overwrite", "would replace an input"),
+        ("fit run.npz -o labels.json", "--overwrite"),
+        ("evaluate run.npz --calibrator own.json --html own.json --overwrite", "would replace an input"),
+        ("export model.onnx -o source.onnx", "--overwrite"),
+        ("demo -o real", "--overwrite"),
         ("calibrate source.onnx labels.json -o old.json/out.onnx", "Cannot write"),
         ("detect model.onnx labels.json --coco labels.json", "would replace an input"),
         ("detect source.onnx images", "edgecal calibrate"),
