@@ -1,6 +1,7 @@
 """Files that a release wrote must open whole, and give the same results, in every later one."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from support import as_rows, assert_same
 
 from edgecal import sdk
-from edgecal.runtime import Calibrator, Detector, Run, inspect
+from edgecal.runtime import Calibrator, Detector, Ensemble, Run, inspect, verify
 from edgecal.runtime.adaptation.drift import Summary
 from edgecal.runtime.adaptation.regressor import Regressor
 from edgecal.runtime.adaptation.statistics import run_statistics
@@ -16,12 +17,14 @@ from edgecal.runtime.adaptation.statistics import run_statistics
 
 @pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
 def stored(request):
-    """`expected.json` in it has what the release itself got from these files."""
+    """Its `expected` files have what the release itself got from these files."""
     return request.param
 
 
 def expected(stored, name):
-    return json.loads((stored / "expected.json").read_text())[name]
+    return next(
+        x[name] for x in (json.loads(f.read_text()) for f in stored.glob("expected*.json")) if name in x
+    )
 
 
 def holds_all_of(new, old):
@@ -57,3 +60,22 @@ def test_the_regressor_predicts_as_it_did(stored):
     histograms, traits = run_statistics(Run.load(stored / "run.npz"))
     prediction = Regressor.load(stored / "regressor.onnx").predict(Summary.of(histograms[:10], traits[:10]))
     assert prediction == pytest.approx(expected(stored, "prediction"), abs=1e-5)
+
+
+def test_the_ensemble_detects_as_it_did(stored):
+    with Ensemble(stored / "ensemble.json") as ensemble:
+        found = ensemble(stored / "frame.png", 0.05)
+    assert_same(as_rows(found), np.array(expected(stored, "ensemble")), scores=1e-4)
+    assert len(inspect(stored / "ensemble.json").members) == 2
+
+
+def test_the_engines_files_open_and_its_graph_detects_as_it_did(stored, tmp_path):
+    # The description was written for a stand-in engine: the bytes of the ONNX file.
+    engine = shutil.copy(stored / "tensorrt.onnx", tmp_path / "tensorrt.engine")
+    shutil.copy(stored / "tensorrt.engine.json", tmp_path)
+    described = inspect(engine)
+    assert described.engine.gpu == "Orin (compute 8.7)"
+    assert described.calibrator.tables == Calibrator.load(stored / "calibrator.json").tables
+    found = Detector(stored / "tensorrt.onnx")(stored / "frame.png", 0.05)
+    assert_same(as_rows(found), np.array(expected(stored, "tensorrt")), scores=1e-4)
+    assert verify(stored / "tensorrt.onnx", stored / "tensorrt.onnx").data["verdict"] == "passed"
