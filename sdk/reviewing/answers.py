@@ -5,6 +5,7 @@ It names classes and places, and holds no score, so it serves any model that fin
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -94,40 +95,50 @@ class AnswersFile(msgspec.Struct, kw_only=True):
 
     def labels(self) -> Labels:
         """No boxes, and nothing checked: all that is known of these frames is in `answers`."""
+        none, no_pairs = np.zeros(0, np.int32), np.zeros((0, 2), np.int32)
+        return Labels(
+            image=none,
+            class_id=none,
+            xyxy=np.zeros((0, 4)),
+            crowd=np.zeros(0, bool),
+            labelled=np.zeros(len(self.class_names), bool),
+            checked=no_pairs,
+            answers=self.answer_table(self.answers),
+        )
+
+    def answer_table(self, answers: Sequence[Answer]) -> Answers:
+        """Answers on this file's frames, with `class_id` indexing its `class_names`."""
         ids = {name: number for number, name in enumerate(self.class_names)}
-        image = np.array([answer.frame for answer in self.answers], np.int32)
-        xyxy = np.array([answer.xyxy for answer in self.answers]).reshape(-1, 4)
-        used = [self.scopes[scope] for scope in {answer.scope for answer in self.answers}]
-        answers = Answers(
+        image = np.array([answer.frame for answer in answers], np.int32)
+        xyxy = np.array([answer.xyxy for answer in answers]).reshape(-1, 4)
+        used = [self.scopes[scope] for scope in {answer.scope for answer in answers}]
+        return Answers(
             image=image,
-            class_id=np.array([ids[answer.class_name] for answer in self.answers], np.int32),
+            class_id=np.array([ids[answer.class_name] for answer in answers], np.int32),
             box=xyxy / np.tile(self.frame_sizes()[image], 2),
-            overlap=np.array([_largest_overlap(answer) for answer in self.answers]),
-            answer=np.array([ANSWER_CODES[answer.correct] for answer in self.answers], np.int8),
-            weight=self._weights(),
-            detector=np.array([self.scopes[answer.scope].detector for answer in self.answers], str),
+            overlap=np.array([_largest_overlap(answer) for answer in answers]),
+            answer=np.array([ANSWER_CODES[answer.correct] for answer in answers], np.int8),
+            weight=self._weights(answers),
+            detector=np.array([self.scopes[answer.scope].detector for answer in answers], str),
             eligible=np.isin(list(ids), [name for scope in used for name in scope.classes]),
         )
-        none, no_pairs = np.zeros(0, np.int32), np.zeros((0, 2), np.int32)
-        unlabelled = np.zeros(len(ids), bool)
-        return Labels(none, none, np.zeros((0, 4)), none > 0, unlabelled, no_pairs, no_pairs, answers)
 
     def frame_sizes(self) -> np.ndarray:
         return np.array([(frame.width, frame.height) for frame in self.frames], np.int32).reshape(-1, 2)
 
-    def _weights(self) -> np.ndarray:
+    def _weights(self, answers: Sequence[Answer]) -> np.ndarray:
         """Des Raj's estimator for draws without replacement.
 
         Each draw estimates a total over the boxes as its own box over its chance, plus the boxes that
         were drawn before it. The weights average those estimates over the draws open to the class.
         """
-        draws_in_scope = Counter(answer.scope for answer in self.answers)
+        draws_in_scope = Counter(answer.scope for answer in answers)
         scopes_of = {
             name: [number for number, scope in enumerate(self.scopes) if name in scope.classes]
-            for name in {answer.class_name for answer in self.answers}
+            for name in {answer.class_name for answer in answers}
         }
         still_to_come, weights = draws_in_scope.copy(), []
-        for answer in self.answers:
+        for answer in answers:
             still_to_come[answer.scope] -= 1
             scopes = scopes_of[answer.class_name]
             draws, later = (
