@@ -15,8 +15,8 @@ import numpy as np
 from edgecal.runtime.backends.optimised import cache_folder, cached_session
 from edgecal.runtime.common.files import PathLike, read_bytes
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.formats.metadata import NotExported, read_spec
-from edgecal.runtime.formats.spec import IMAGE, METADATA_KEY, ModelSpec
+from edgecal.runtime.formats.metadata import read_spec
+from edgecal.runtime.formats.spec import IMAGE
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -110,15 +110,6 @@ def _engine_cache(model: PathLike | bytes) -> dict[str, str]:
     folder = caches / digest.hexdigest()[:32]
     folder.mkdir(exist_ok=True)
     return {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
-
-
-def session_spec(session: "InferenceSession", model: PathLike) -> ModelSpec:
-    description = session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
-    if description is None:
-        raise NotExported(
-            f"{model} was not exported by edgecal. Run 'edgecal calibrate' or 'edgecal export'."
-        )
-    return ModelSpec.decode(description, str(model))
 
 
 class OrtBackend:

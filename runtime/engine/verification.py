@@ -90,6 +90,10 @@ class Verification:
         return "passed" if all(check.passed for check in self.checks) else "failed"
 
     @property
+    def summary(self) -> str:
+        return f"{self.matched} of {self.expected} boxes matched, confidences moved by {self.drift:.2%}"
+
+    @property
     def data(self) -> dict[str, Any]:
         figures = ("matched_share", "drift", "raw_drift", "largest_change")
         return {

@@ -5,6 +5,7 @@ import sys
 import click
 
 from edgecal.runtime.common import defaults
+from edgecal.runtime.errors import needs_extra
 from edgecal.sdk.commandline.common import (
     BACKEND,
     COUNT,
@@ -18,6 +19,7 @@ from edgecal.sdk.commandline.common import (
     show,
     together,
 )
+from edgecal.sdk.gpucheck import defaults as gpu_check
 
 EXIT_STATUS = {"passed": 0, "unverified": 3, "failed": 4}
 VERIFY_IMAGES = option("--images", "Check on these frames instead of the reference file's.", metavar="SOURCE")
@@ -109,4 +111,47 @@ def doctor(as_json: bool = False) -> None:
     sys.exit(EXIT_STATUS["passed" if diagnosis.healthy else "failed"])
 
 
-COMMANDS = (build, verify, bench, doctor)
+@command
+@click.argument("model", required=False)
+@option("-o --output", f"The JSON file. [{gpu_check.FILE}]", metavar="PATH")
+@option("--images", "Try these frames instead of made-up ones.", metavar="SOURCE")
+@together(option("--classes", "As for export."), option("--max-prompts", "As for export.", COUNT))
+@option("--text-embeddings", "As for export.", metavar="FILE")
+@option("--text-model", "As for export.", metavar="NAME")
+@option("--frames", f"How many frames each timing takes. [{gpu_check.FRAMES}]", COUNT)
+@option("--minutes", f"Leave out the steps that would end later. [{gpu_check.MINUTES:g}]", float)
+@together(OVERWRITE, JSON)
+def check_gpu(
+    model: str | None = None,
+    output: str = gpu_check.FILE,
+    images: str | None = None,
+    classes: str | None = None,
+    max_prompts: int | None = None,
+    text_embeddings: str | None = None,
+    text_model: str | None = None,
+    frames: int = gpu_check.FRAMES,
+    minutes: float = gpu_check.MINUTES,
+    overwrite: bool = False,
+    as_json: bool = False,
+) -> None:
+    """Try the GPU path on MODEL or the demo's. Exits with 3 if a step did not run, 4 if one failed."""
+    with needs_extra("tools", "'check-gpu'"):
+        from edgecal.sdk.gpucheck import checking
+
+    check = checking.check_gpu(
+        model,
+        output,
+        images=images,
+        classes=classes,
+        max_prompts=max_prompts,
+        text_embeddings=text_embeddings,
+        text_model=text_model,
+        frames=frames,
+        minutes=minutes,
+        overwrite=overwrite,
+    )
+    show(check, checking.render_gpu_check, as_json)
+    sys.exit(EXIT_STATUS[check.verdict])
+
+
+COMMANDS = (build, verify, bench, doctor, check_gpu)

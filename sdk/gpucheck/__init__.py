@@ -1,0 +1,1 @@
+"""`check-gpu`: the whole GPU path, tried once on this machine."""
