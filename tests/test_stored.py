@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from support import as_rows, assert_same
 
+from edgecal.runtime.engine.reference import Reference
 from edgecal import sdk
-from edgecal.runtime import Calibrator, Detector, Ensemble, Run, inspect, verify
+from edgecal.runtime import Calibrator, Detector, Ensemble, Run, inspect
 from edgecal.runtime.adaptation.drift import Summary
 from edgecal.runtime.adaptation.regressor import Regressor
 from edgecal.runtime.adaptation.statistics import run_statistics
@@ -78,4 +79,5 @@ def test_the_engines_files_open_and_its_graph_detects_as_it_did(stored, tmp_path
     assert described.calibrator.tables == Calibrator.load(stored / "calibrator.json").tables
     found = Detector(stored / "tensorrt.onnx")(stored / "frame.png", 0.05)
     assert_same(as_rows(found), np.array(expected(stored, "tensorrt")), scores=1e-4)
-    assert verify(stored / "tensorrt.onnx", stored / "tensorrt.onnx").data["verdict"] == "passed"
+    reference = Reference.of(stored / "tensorrt.onnx")
+    assert len(reference.frames) == len(reference.rows) == 1 and len(reference.rows[0]) > len(found)

@@ -48,7 +48,7 @@ def test_a_call_is_typed_and_documented_and_refuses_a_misspelt_keyword(name):
     ],
 )
 def test_no_keyword_is_accepted_and_then_dropped(keywords, options):
-    assert set(keywords.__annotations__) - {"frozen"} == {field.name for field in fields(options)}
+    assert set(keywords.__annotations__) == {field.name for field in fields(options)}
 
 
 def test_help_imports_no_large_library():
@@ -56,7 +56,7 @@ def test_help_imports_no_large_library():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize("command", commands(), ids=lambda command: command.name)
+@pytest.mark.parametrize("command", list(commands()), ids=lambda command: command.name)
 def test_every_option_of_a_command_reaches_a_parameter(command):
     """Those that its function does not name must be among the keywords that it passes on."""
     named = inspect.signature(command.callback).parameters

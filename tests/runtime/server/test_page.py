@@ -45,6 +45,7 @@ def address(folder):
 
 @pytest.fixture
 def page(window, address):
+    window.set_window_size(1100, 1300)
     window.get(address)
     return window
 
