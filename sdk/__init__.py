@@ -14,21 +14,28 @@ if TYPE_CHECKING:
     from edgecal.sdk.commands.exporting import export as export
     from edgecal.sdk.commands.fitting import Fit as Fit
     from edgecal.sdk.commands.fitting import fit as fit
+    from edgecal.sdk.commands.handover import hand_over as hand_over
     from edgecal.sdk.commands.rescoring import apply as apply
     from edgecal.sdk.datasets import read_dataset as read_dataset
     from edgecal.sdk.demo.pipeline import run_demo as run_demo
+    from edgecal.sdk.gpucheck.checking import check_gpu as check_gpu
     from edgecal.sdk.regressor.distributions import compare_logits as compare_logits
     from edgecal.sdk.regressor.domains import derive_domains as derive_domains
     from edgecal.sdk.regressor.prediction import predict_correction as predict_correction
     from edgecal.sdk.regressor.training import fit_regressor as fit_regressor
     from edgecal.sdk.reports.evaluation import Evaluation as Evaluation
+    from edgecal.sdk.reviewing.command import review as review
+    from edgecal.sdk.reviewing.prelabels import prelabel as prelabel
+    from edgecal.sdk.reviewing.questions import Question as Question
 
 _MODULES = {
     "Calibration": "commands.calibration",
     "Evaluation": "reports.evaluation",
     "Fit": "commands.fitting",
+    "Question": "reviewing.questions",
     "apply": "commands.rescoring",
     "calibrate": "commands.calibration",
+    "check_gpu": "gpucheck.checking",
     "collect": "commands.collection",
     "compare_logits": "regressor.distributions",
     "derive_domains": "regressor.domains",
@@ -38,8 +45,11 @@ _MODULES = {
     "fit": "commands.fitting",
     "fit_regressor": "regressor.training",
     "fit_tta": "commands.augmentation",
+    "hand_over": "commands.handover",
     "predict_correction": "regressor.prediction",
+    "prelabel": "reviewing.prelabels",
     "read_dataset": "datasets",
+    "review": "reviewing.command",
     "run_demo": "demo.pipeline",
 }
 __all__ = list(_MODULES)

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from support import as_rows, assert_same
 
-from edgecal.runtime.engine.reference import Reference
 from edgecal import sdk
 from edgecal.runtime import Calibrator, Detector, Ensemble, Run, inspect
 from edgecal.runtime.adaptation.drift import Summary
 from edgecal.runtime.adaptation.regressor import Regressor
 from edgecal.runtime.adaptation.statistics import run_statistics
+from edgecal.runtime.engine.reference import Reference
 
 
 @pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)

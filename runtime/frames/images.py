@@ -27,6 +27,7 @@ MAX_PIXELS = 150_000_000
 # AVIF is last, since a Pillow that lacks it raises on reaching its name.
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
 _EXIF_ORIENTATION = 0x0112
+_TIFF_BITS, _TIFF_STRIP_ROWS, _TIFF_TILE_ROWS = 258, 278, 323
 _REDUCTIONS = (
     (8, cv2.IMREAD_REDUCED_COLOR_8),
     (4, cv2.IMREAD_REDUCED_COLOR_4),
@@ -35,7 +36,7 @@ _REDUCTIONS = (
 # Reducing saves time only on a JPEG. From this size on it is worth the copy that it spares any image.
 LARGE_PIXELS = 16_000_000
 # The most memory that decoding takes, in bytes per pixel, for formats where the header cannot say more.
-_DECODING_BYTES = {"BMP": 3, "WEBP": 8, "JPEG2000": 24, "AVIF": 16}
+_DECODING_BYTES = {"BMP": 3, "WEBP": 7, "JPEG2000": 24, "AVIF": 16}
 
 
 class ImageTooLarge(UnreadableImage):
@@ -147,9 +148,11 @@ def _bytes_per_pixel(image: "PIL.Image.Image", kind: str) -> int:
         # A progressive file is held whole, as two-byte coefficients, however small it is decoded.
         return 2 * len(image.getbands()) if image.info.get("progressive") else 1
     if kind == "TIFF":
-        # It may be one strip, which is held beside the result.
-        bits = max(getattr(image, "tag_v2", {}).get(258) or [8])
-        return 11 * max(bits // 8, 1)
+        # One strip or tile is held beside the result, with four channels, and it may be the whole image.
+        tags = getattr(image, "tag_v2", {})
+        depth = max(max(tags.get(_TIFF_BITS) or [8]) // 8, 1)
+        rows = tags.get(_TIFF_TILE_ROWS) or tags.get(_TIFF_STRIP_ROWS) or image.height
+        return depth * (3 if rows < image.height / 16 else 8)
     is_deep = image.mode.startswith("I") or kind == "PPM" or ";16" in str(getattr(image, "tile", ""))
     return _DECODING_BYTES.get(kind, 6 if is_deep else 3)
 

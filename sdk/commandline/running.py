@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from edgecal.sdk.commands.collection import CollectKeywords
     from edgecal.sdk.datasets.options import LabelKeywords
 
+_DEMO_QUESTIONS = 50
 LIMIT = option("--limit", "Stop after this many frames.", COUNT)
 ADAPT = flag("--adapt", "Let the model's regressor correct for drift.")
 PROMPTS = option(
@@ -48,13 +49,22 @@ RECONNECT = option(
 
 @command
 @option("-o --output", f"The folder for its files. [{defaults.DEMO_FOLDER}]", metavar="DIR")
+@flag("--review", "End in the page of 'edgecal review', to try calibrating without labels.")
 @together(OVERWRITE, JSON)
-def demo(output: str = defaults.DEMO_FOLDER, overwrite: bool = False, as_json: bool = False) -> None:
+def demo(
+    output: str = defaults.DEMO_FOLDER, review: bool = False, overwrite: bool = False, as_json: bool = False
+) -> None:
     """Run the whole pipeline on synthetic scenes."""
     result = sdk.run_demo(output, overwrite=overwrite)
     from edgecal.sdk.demo.pipeline import render_demo
 
     show(result, render_demo, as_json)
+    if review:
+        from edgecal.sdk.reviewing.command import render_review
+
+        answers = result.folder / "answers.json"
+        asked = sdk.review(result.detector, result.frames, answers, _DEMO_QUESTIONS, overwrite=overwrite)
+        show(asked, render_review, as_json)
 
 
 @command

@@ -32,6 +32,15 @@ class Demo:
     """On scenes that the fit never saw."""
 
     @property
+    def detector(self) -> Path:
+        """The source model, not calibrated."""
+        return self.folder / "detector.onnx"
+
+    @property
+    def frames(self) -> Path:
+        return self.folder / "scenes/images"
+
+    @property
     def data(self) -> dict[str, Any]:
         return self.evaluation.data | {"synthetic": True, "files": self.files}
 
@@ -73,5 +82,6 @@ def render_demo(demo: Demo) -> Iterator[Block]:
     yield from render_findings(demo.evaluation)
     yield (
         f"Annotated pictures are in {demo.folder / 'pictures'}, "
-        f"the report is {demo.files['report']} and the model {demo.files['model']}."
+        f"the report is {demo.files['report']} and the model {demo.files['model']}. "
+        "To try calibrating without labels, run: edgecal demo --review"
     )
