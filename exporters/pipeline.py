@@ -97,6 +97,7 @@ def build_graph(
     model = None if is_checkpoint(path) else load_model(path, outputs)
     for entry in model.metadata_props if model else ():
         if entry.key == METADATA_KEY:
+            outputs.protect([encoder_path(path)])
             return _as_exported(model, ModelSpec.decode(entry.value, str(path)), options, path)
     _refuse_early(model, options, images, path)
 

@@ -1,5 +1,7 @@
 """A source from weights and prompts. The graph is written here, so no PyTorch is needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -11,7 +13,7 @@ from edgecal.exporters.options import GraphOptions
 from edgecal.exporters.sources.checkpoints.checkpoint import Checkpoint
 from edgecal.exporters.sources.checkpoints.text_tower import TextTower
 from edgecal.exporters.sources.families import FAMILIES
-from edgecal.exporters.sources.family import Network
+from edgecal.exporters.sources.family import Family, Network
 from edgecal.exporters.sources.from_graph import read_graph
 from edgecal.exporters.sources.layouts import BOXES, CLASS_LOGITS, SCORES, Grid, Layout, standardise
 from edgecal.exporters.sources.loading import export_with_ultralytics
@@ -27,24 +29,21 @@ from edgecal.runtime.formats.vocabulary import read_classes, with_padding
 def read_checkpoint(name: PathLike, options: GraphOptions) -> Source:
     checkpoint = Checkpoint(name)
     names = None if options.classes is None else read_classes(options.classes)
-    found = ((family, family.network(checkpoint)) for family in FAMILIES)
-    family, network = next(((family, network) for family, network in found if network), (None, None))
-    if not checkpoint.is_folder and checkpoint.ultralytics.layers:
-        names = names or checkpoint.ultralytics.names
+    with _blaming(checkpoint):
+        found = [(family, network) for family in FAMILIES if (network := family.network(checkpoint))]
+    if checkpoint.name.endswith(".pt") and checkpoint.ultralytics.layers:
+        stored = checkpoint.ultralytics.names
+        names = names or stored
         names = with_padding(names) if names and options.add_padding else names
-        as_stored = _keeps_its_prompts(checkpoint, names, options)
-        # Calibrators are bound to the weights as the exporter arranged them, so Ultralytics' comes first.
-        if network is None or (as_stored and find_spec("ultralytics")):
-            new = None if names == checkpoint.ultralytics.names else names
-            return read_graph(
-                export_with_ultralytics(checkpoint.path, new, options), checkpoint.name, options
-            )
-    if family is None or network is None:
-        kind = (
-            f" (its model_type is {checkpoint.config.model_type!r})" if checkpoint.config.model_type else ""
-        )
+        # Existing calibrators are bound to the weights as Ultralytics' exporter arranges them.
+        if not found or (_keeps_its_prompts(checkpoint, names, options) and find_spec("ultralytics")):
+            model = export_with_ultralytics(checkpoint.path, None if names == stored else names, options)
+            return read_graph(model, checkpoint.name, options)
+    if not found:
+        kind = checkpoint.config.model_type
         raise EdgecalError(
-            f"{checkpoint.name} is not a checkpoint of YOLO-World v2, OWL-ViT or an Ultralytics model{kind}. "
+            f"{checkpoint.name} is not a checkpoint of YOLO-World v2, OWL-ViT or an Ultralytics model"
+            f"{f' (its model_type is {kind!r})' if kind else ''}. "
             "Export it to ONNX with the code that trained it, and give edgecal that file."
         )
     if names is None:
@@ -52,24 +51,37 @@ def read_checkpoint(name: PathLike, options: GraphOptions) -> Source:
             f"{checkpoint.name} detects whatever you name. Say what with --classes: 'person,hard hat', "
             "a file of names, or 'coco'."
         )
+    with _blaming(checkpoint):
+        return _source(checkpoint, *found[0], names, options)
+
+
+@contextmanager
+def _blaming(checkpoint: Checkpoint) -> Iterator[None]:
+    """Tensors of the wrong shapes make NumPy and ONNX Runtime raise errors of many kinds."""
+    try:
+        yield
+    except (EdgecalError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise EdgecalError(
+            f"The tensors in {checkpoint.name} do not fit together ({error}). Download it again, or export "
+            "it to ONNX with the code that trained it."
+        ) from error
+
+
+def _source(
+    checkpoint: Checkpoint, family: Family, network: Network, names: tuple[str, ...], options: GraphOptions
+) -> Source:
     prompts = _prompts(checkpoint, network, names, options)
     prompts.require_width(network.text_width, checkpoint.name)
-    size = options.input_size or network.input_size
-    layout_for = partial(_layout, network, family.preprocessing, size)
-    text = OpenVocabulary(layout_for, prompts, network.weights.digest(), network.prompts_interact)
-    try:
-        layout = text.fixed(prompts.embeddings)
-    except EdgecalError:
-        raise
-    except Exception as error:  # NumPy's and ONNX Runtime's errors share no other base class.
-        raise EdgecalError(
-            f"The tensors in {checkpoint.name} do not fit together as those of {network.name}: {error}"
-        ) from error
+    size, preprocessing = options.input_size or network.input_size, family.preprocessing
+    layout = partial(_layout, network, preprocessing, size)
+    text = OpenVocabulary(layout, prompts, network.weights.digest(), network.prompts_interact)
     weights = prompts.bind(text.weights)
     identity = Identity(
-        weights, prompts.names, size, family.preprocessing, options.budget(), template=prompts.template
+        weights, prompts.names, size, preprocessing, options.budget(), template=prompts.template
     )
-    return Source(layout, identity, text)
+    return Source(text.fixed(prompts.embeddings), identity, text)
 
 
 def _keeps_its_prompts(checkpoint: Checkpoint, names: tuple[str, ...] | None, options: GraphOptions) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from edgecal.exporters.graph.builder import Builder
-from edgecal.exporters.graph.editing import Index, attribute, opset_of, rebuild
+from edgecal.exporters.graph.editing import Index, attribute, opset_of, rebuild, simplify
 from edgecal.runtime.errors import EdgecalError
 
 EXPORT_ADVICE = (
@@ -113,4 +113,4 @@ def attention_as_product(model: onnx.ModelProto) -> onnx.ModelProto:
             replace[maximum.output[0]] = (
                 (pixels @ guide).max(-1).reshape(*index.shape(maximum.output[0])).name
             )
-    return rebuild(model, graph, replace=replace) if replace else model
+    return simplify(rebuild(model, graph, replace=replace)) if replace else model

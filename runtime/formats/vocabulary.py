@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -22,6 +22,8 @@ _COCO = (
     "hair drier,toothbrush"
 )
 PADDING = " "
+# ImageNet-21k fits.
+MAX_CLASSES = 25_000
 
 
 class _Category(msgspec.Struct):
@@ -35,23 +37,26 @@ class _Categories(msgspec.Struct):
 
 
 def read_classes(classes: Classes) -> tuple[str, ...]:
-    """Names from a list, `a,b,c`, `coco`, or a file: text, CSV, a data set's YAML, prompts or COCO labels."""
+    """Names from a list, `a,b,c`, `coco`, or a file: text, a data set's YAML, prompts or COCO labels."""
     if isinstance(classes, str | os.PathLike):
         text = os.fspath(classes)
         if text.lower().endswith(".json"):
             names = _from_json(text)
         elif text.lower().endswith((".yaml", ".yml")):
             names = _from_yaml(text)
-        elif text.lower().endswith(".csv"):
-            names = _from_csv(text)
+        elif text.lower().endswith((".csv", ".tsv", ".xlsx")):
+            raise EdgecalError(f"{text} is a table. Save the names alone as a .txt file, one on each line.")
         elif text.lower().endswith((".txt", ".names")) or os.path.isfile(text):  # noqa: PTH113
-            names = read_text(text, "class list").strip().splitlines()
+            lines = read_text(text, "class list").strip().splitlines()
+            names = _between_commas(lines[0]) if len(lines) == 1 else lines
         else:
-            names = next(_rows([_COCO if text == "coco" else " ".join(text.splitlines())], "the list"), [])
+            names = _between_commas(_COCO if text == "coco" else text)
     else:
         names = list(classes)
     if all(map(is_padding, names)):
         raise EdgecalError(f"Expected at least one class name; got {classes!r}.")
+    if len(names) > MAX_CLASSES:
+        raise EdgecalError(f"Expected at most {MAX_CLASSES} class names; got {len(names)}.")
     return tuple(name.strip() or PADDING for name in names)
 
 
@@ -70,18 +75,13 @@ def ordered_names(names: object) -> tuple[str, ...] | None:
     return None
 
 
-def _rows(lines: Iterable[str], what: str) -> Iterator[list[str]]:
+def _between_commas(line: str) -> list[str]:
     try:
-        yield from csv.reader(lines, skipinitialspace=True)
+        return next(csv.reader([line], skipinitialspace=True), [])
     except csv.Error as error:
-        raise EdgecalError(f"Cannot read the names in {what}: {error}.") from error
-
-
-def _from_csv(path: str) -> list[str]:
-    rows = [row for row in _rows(read_text(path, "class list").splitlines(), path) if any(row)]
-    if len(rows) > 1 and any(len(row) > 1 for row in rows):
-        raise EdgecalError(f"{path} is a table. Expected the class names alone, in one row or one column.")
-    return [name for row in rows for name in row if name]
+        raise EdgecalError(
+            f"Expected class names on one line, with commas between them ({error})."
+        ) from error
 
 
 def _from_yaml(path: str) -> list[str]:

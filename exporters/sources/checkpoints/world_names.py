@@ -49,10 +49,11 @@ def world_weights(checkpoint: Checkpoint) -> Weights | None:
     if "12.attn.gl.weight" in weights and "16.key.0.weight" in weights:
         raise _version_1(checkpoint.name, "yolov8s-worldv2.pt")
     is_world = all(name in weights for name in ("12.attn.gl.weight", "22.cv4.0.norm.weight"))
+    has_extras = any(".attn.ec." in name or name.endswith(".attn.scale") for name in weights)
     # A model that was trained with another activation has the same tensors.
     layers = checkpoint.ultralytics.layers
     activations = [kind for path, kind in layers.items() if path.endswith(".act") and "proj_conv" not in path]
-    return weights if is_world and set(activations) <= {"SiLU"} else None
+    return weights if is_world and not has_extras and set(activations) <= {"SiLU"} else None
 
 
 def _from_official(weights: Weights) -> Weights:
@@ -64,7 +65,10 @@ def _from_official(weights: Weights) -> Weights:
             "Give the checkpoint that it was made from, with --classes; edgecal builds the prompts in itself."
         )
     renamed = {}
-    for name, load in weights.only(_BACKBONE, "neck.", "bbox_head.").loaders.items():
+    # Prompt tuning adds `embeddings` and `adapter`, without which the rest would score wrongly.
+    for name, load in weights.only(
+        _BACKBONE, "neck.", "bbox_head.", "embeddings", "adapter."
+    ).loaders.items():
         start = next((start for start in _LAYERS if name.startswith(start)), None)
         parts = [_PARTS.get(part, part) for part in name.removeprefix(start or "").split(".")]
         if start and "embed_conv" not in parts and "scale" not in parts:

@@ -48,6 +48,12 @@ def plugin(graph, scores, boxes):
     return [graph.value("num_dets")]
 
 
+def batched_plugin(graph, scores, boxes):
+    inputs = [boxes.unsqueeze(2).name, scores.name]
+    graph.nodes.append(helper.make_node("BatchedNMSDynamic_TRT", inputs, ["num_dets"], domain="TRT"))
+    return [graph.value("num_dets")]
+
+
 LAYOUTS = {
     "official": lambda graph, scores, boxes: [scores, boxes],
     "boxes first": lambda graph, scores, boxes: [boxes, scores],
@@ -57,6 +63,7 @@ LAYOUTS = {
         boxes.op("NonMaxSuppression", scores.transpose(0, 2, 1), [100])
     ],
     "with the plugin": plugin,
+    "with the plugin of TensorRT 7": batched_plugin,
 }
 
 
@@ -124,7 +131,7 @@ def test_the_padding_prompt_never_shows(tmp_path, expected):
         (lambda graph, scores, boxes: [scores * 50.0, boxes], "without-nms"),
         (
             lambda graph, scores, boxes: [graph.concat([boxes, scores], axis=2).slice(0, 300, axis=1)],
-            "nms=False",
+            "leave out nms=False",
         ),
         (
             lambda graph, scores, boxes: [boxes.op("NonMaxSuppression", scores.max(2).unsqueeze(1))],
