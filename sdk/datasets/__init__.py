@@ -1,5 +1,6 @@
 """Reading labelled images, with the format recognised unaided."""
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,97 +11,143 @@ from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.common.keywords import check_keywords
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.frames.sources import Frames, Source, list_images, open_source
-from edgecal.sdk.datasets.dataset import Dataset
-from edgecal.sdk.datasets.locate import with_images
+from edgecal.sdk.datasets.archives import is_archive, unpacked
+from edgecal.sdk.datasets.assembly import assemble
+from edgecal.sdk.datasets.dataset import Dataset, NoLabels, first_few
+from edgecal.sdk.datasets.discovery import Found, is_label_name, label_candidates, recognise, recognise_named
+from edgecal.sdk.datasets.locate import Finder, inside
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
+from edgecal.sdk.datasets.reading import Listing, Reading
 
-_LABEL_SUFFIXES = (".json", ".yaml", ".yml", ".xml")
-_SPLIT_FOLDERS = ("val", "valid", "test", "train")
+# Labels for fewer images than this, and for at most half of a folder, have strayed into it.
+_FEWEST_MEANT = 10
+# From a labels file's folder down to ImageSets/Main/, or to labels/val/.
+_NEARBY_DEPTH = 2
+log = logging.getLogger("edgecal")
+
+
+def read_dataset(path: PathLike, *, find_images: bool = True, **options: Unpack[LabelKeywords]) -> Dataset:
+    """Read labels in COCO, LVIS, YOLO, Pascal VOC, CVAT, LabelMe, Label Studio or KITTI format, or answers.
+
+    Args:
+        path: A labels file, a data set's folder, or a zip file of one.
+        find_images: Whether each image must be found. If not, labels that state the sizes are enough.
+        **options: `images`, `split`, `box_format` and `class_offset`, as in `LabelOptions`.
+
+    Returns:
+        The labels in upright pixels, with the images' paths, and notes on all that was left out.
+
+    Raises:
+        EdgecalError: The files cannot be read, an image is missing, or an option cannot be honoured.
+    """
+    check_keywords("read_dataset", options, LabelKeywords)
+    return load_dataset(path, LabelOptions(**options), find_images)
 
 
 def open_frames(
     source: PathLike | Dataset, options: LabelOptions, need_labels: bool = True
 ) -> tuple[Source, Dataset | None]:
-    """The frames of a data set together with it, or of anything else that `open_source` takes."""
-    if not isinstance(source, Dataset):
-        if not need_labels and os.path.isdir(source) and options == LabelOptions():  # noqa: PTH112
-            return open_source(source), None
-        if not (os.path.exists(source) and _label_files(Path(source), options.split)):  # noqa: PTH110 (a pipeline is no path)
-            return open_source(source), None
-        source = load_dataset(source, options)
-    return Frames(source.image_paths, source.name, source.image_names), source
+    """The frames of a data set together with it, or of anything else that `open_source` takes.
 
-
-def read_dataset(path: PathLike, *, find_images: bool = True, **options: Unpack[LabelKeywords]) -> Dataset:
-    """Read COCO, Roboflow or LVIS JSON, a YOLO folder or YAML file, or a folder of Pascal VOC XML."""
-    check_keywords("read_dataset", options, LabelKeywords)
-    return load_dataset(path, LabelOptions(**options), find_images)
+    A folder that only holds some stray labels files means all of its images. Without `need_labels`,
+    so does any folder that is not divided into splits.
+    """
+    if isinstance(source, Dataset):
+        data = source
+    elif os.path.isdir(source) and not options.given:  # noqa: PTH112 (a pipeline may be too long for a Path)
+        return _open_folder(Path(source), need_labels)
+    elif os.path.isdir(source) or (os.path.isfile(source) and _may_hold_labels(Path(source))):  # noqa: PTH112, PTH113
+        data = load_dataset(source, options)
+    else:
+        frames = open_source(source)
+        if options.given:
+            raise EdgecalError(
+                f"{frames.name} is not a data set, so options for reading labels cannot apply."
+            )
+        return frames, None
+    return _frames_of(data), data
 
 
 def load_dataset(path: PathLike, options: LabelOptions, find_images: bool = True) -> Dataset:
-    images, split = options.images, options.split
-    path, folder = Path(path), None if images is None else Path(images)
+    """As `read_dataset`."""
+    path, images = Path(path), None if options.images is None else Path(options.images)
+    options.refuse_results_options()
     if not path.exists():
         raise EdgecalError(f"Cannot find the data set {path}.")
-    if folder is not None and not folder.is_dir():
-        raise EdgecalError(f"--images must name a folder; {folder} is not one.")
-    files = _label_files(path, split)
-    if not files:
-        raise EdgecalError(
+    if images is not None and not images.is_dir():
+        raise EdgecalError(f"--images must name a folder; {images} is not one.")
+    if not is_archive(path):
+        return _load(path, Finder(path if path.is_dir() else path.parent, images), options, find_images)
+    folder = unpacked(path)
+    try:
+        data = _load(folder, Finder(folder, images, beside=path.parent), options, find_images)
+    except EdgecalError as error:
+        raise type(error)(str(error).replace(str(folder), str(path))) from error
+    return replace(data, label_files=(path, *data.label_files))
+
+
+def _load(path: Path, finder: Finder, options: LabelOptions, find_images: bool) -> Dataset:
+    candidates = label_candidates(path) if path.is_dir() else [path]
+    formats = recognise(candidates) if path.is_dir() else recognise_named(path)
+    if not formats:
+        passed = first_few([inside(file, finder.root) for file in candidates])
+        raise NoLabels(
             f"Cannot find labels in {path}. "
-            "Expected COCO JSON, a YOLO YAML file or classes.txt, or Pascal VOC XML."
+            + (f"None of these is in a known format: {passed}. " if passed else "")
+            + "Expected COCO, Label Studio or LabelMe JSON, CVAT or Pascal VOC XML, KITTI text, "
+            "or YOLO text with a data.yaml or classes.txt."
         )
-    if len(files) > 1 and files[0].suffix.lower() != ".xml":
-        raise EdgecalError(
-            f"{path} holds several labels files ({', '.join(f.name for f in files[:5])}). Name one."
-        )
-    dataset = _read(files, path if path.is_dir() else path.parent, folder, split)
-    dataset = replace(dataset, label_files=tuple(files))
-    if not dataset.image_names:
-        raise EdgecalError(f"The data set {path} lists no images.")
-    if dataset.image_paths or not find_images:
-        return dataset
-    home, stem = files[0].resolve().parent, files[0].stem.rpartition("_")[2]
-    # COCO keeps annotations/instances_val2017.json beside val2017/, and VOC Annotations/ beside JPEGImages/.
-    beside = [
-        base / name
-        for base in (home, home.parent)
-        for name in ("images", "JPEGImages", stem, f"images/{stem}")
-    ]
-    near = [place for place in beside if place.is_dir()]
-    return with_images(dataset, [folder] if folder else [*near[:1], home, *near[1:], home.parent])
+    failures = []
+    for found in formats:
+        nearby = candidates
+        if found.format.uses_nearby_files and path != finder.top:
+            nearby = label_candidates(finder.top, _NEARBY_DEPTH)
+        reading = Reading(finder, options, nearby)
+        try:
+            data = _read(found, reading, find_images)
+        except NoLabels as failure:
+            failures.append(failure)
+            continue
+        for other in formats:
+            unread = [file for file in other.files if other is not found and file not in reading.files]
+            reading.pass_over(f"{other.format.name} files, in favour of the {found.format.name} ones", unread)
+        return replace(data, notes=tuple(reading.notes), label_files=tuple(reading.files))
+    raise failures[0]
 
 
-def _read(files: list[Path], root: Path, images: Path | None, split: str | None) -> Dataset:
-    suffix = files[0].suffix.lower()
-    if suffix == ".json":
-        from edgecal.sdk.datasets.coco import read_coco
-
-        return read_coco(files[0])
-    if suffix == ".xml":
-        from edgecal.sdk.datasets.voc import read_voc
-
-        return read_voc(files, root.resolve().name)
-    from edgecal.sdk.datasets import yolo
-
-    if suffix in (".yaml", ".yml"):
-        return yolo.read_yaml(files[0], split, images)
-    root = root.parent if root.name == "labels" else root
-    return yolo.read_folder(
-        root, yolo.read_names_file(files[0]), list_images(images or root), root.resolve().name
-    )
+def _read(found: Found, reading: Reading, find_images: bool) -> Dataset:
+    read = found.format.read(found.files, reading)
+    return assemble(read, reading, find_images) if isinstance(read, Listing) else read
 
 
-def _label_files(path: Path, split: str | None) -> list[Path]:
-    from edgecal.sdk.datasets.yolo import NAME_FILES
+def _open_folder(folder: Path, need_labels: bool) -> tuple[Source, Dataset | None]:
+    try:
+        data = load_dataset(folder, LabelOptions())
+    except EdgecalError as error:
+        if need_labels and not isinstance(error, NoLabels):
+            raise
+        if not list_images(folder) and label_candidates(folder):
+            raise
+        if need_labels and label_candidates(folder):
+            log.warning("Taking every image in %s, without labels. %s", folder, error)
+        return open_source(folder), None
+    described, held = len(data.image_paths), len(list_images(folder))
+    if described < held and not data.split:
+        if not need_labels:
+            return open_source(folder), None
+        if described < _FEWEST_MEANT and 2 * described <= held:
+            log.warning(
+                "Taking all %d images in %s, without labels, since %s describes only %d. "
+                "To use those labels, name that file.",
+                *(held, folder, first_few([file.name for file in data.label_files]), described),
+            )
+            return open_source(folder), None
+    return _frames_of(data), data
 
-    if not path.is_dir():
-        return [path] if path.suffix.lower() in _LABEL_SUFFIXES or path.name in NAME_FILES else []
-    inner = [split] if split else _SPLIT_FOLDERS
-    for folder in (path, *(path / name for name in ("annotations", "Annotations", *inner))):
-        files = sorted(f for f in folder.iterdir() if not f.name.startswith(".")) if folder.is_dir() else []
-        names = [folder / name for name in NAME_FILES if (folder / name).is_file()][:1]
-        for suffixes in ((".yaml", ".yml"), (".xml",), (), (".json",)):
-            if found := [file for file in files if file.suffix.lower() in suffixes] if suffixes else names:
-                return found
-    return []
+
+def _may_hold_labels(file: Path) -> bool:
+    return is_label_name(file.name) or is_archive(file)
+
+
+def _frames_of(data: Dataset) -> Frames:
+    return Frames(data.image_paths, data.name, data.image_names)

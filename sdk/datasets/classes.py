@@ -12,6 +12,7 @@ from edgecal.runtime.common.files import decode_json, read_text
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import is_padding, name_key
 from edgecal.runtime.formats.run import ANY_CLASS, Labels
+from edgecal.sdk.datasets.dataset import first_few
 from edgecal.sdk.datasets.options import ClassMap
 
 IGNORE = "ignore"
@@ -41,7 +42,7 @@ class ClassMatch:
             mapped = np.column_stack([rows[:, 0], self.to_model[rows[:, 1]]]).astype(np.int32)
             return mapped[mapped[:, 1] >= 0]
 
-        class_id = self.to_model[labels.class_id]
+        class_id, answers = self.to_model[labels.class_id], labels.answers
         kept = class_id != _UNMATCHED
         return replace(
             labels,
@@ -49,9 +50,10 @@ class ClassMatch:
             class_id=class_id[kept].astype(np.int32),
             xyxy=labels.xyxy[kept],
             crowd=(labels.crowd | (class_id == ANY_CLASS))[kept],
-            labelled=np.isin(np.arange(self.model_classes), self.to_model),
+            labelled=np.isin(np.arange(self.model_classes), self.to_model[labels.labelled]),
             checked=None if labels.checked is None else pairs(labels.checked),
             partial=pairs(labels.partial),
+            answers=None if answers is None else answers.for_classes(self.to_model, self.model_classes),
         )
 
 
@@ -62,30 +64,30 @@ def match_classes(theirs: Sequence[str], ours: Sequence[str], class_map: ClassMa
     }
     index = dict.fromkeys((IGNORE, *_REGION_NAMES), ANY_CLASS) | index
     renamed = {}
-    for source, target in read_class_map(class_map).items():
-        if name_key(source) not in map(name_key, theirs):
-            raise EdgecalError(f"--class-map: the data set has no class {_with_hint(source, theirs)}.")
-        if name_key(target) not in index:
-            raise EdgecalError(f"--class-map: the model has no class {_with_hint(target, ours)}.")
-        renamed[name_key(source)] = name_key(target)
+    for label, prompt in read_class_map(class_map).items():
+        if name_key(label) not in map(name_key, theirs):
+            raise EdgecalError(f"--class-map: the data set has no class {with_hint(label, theirs)}.")
+        if name_key(prompt) not in index:
+            raise EdgecalError(f"--class-map: the model has no class {with_hint(prompt, ours)}.")
+        renamed[name_key(label)] = name_key(prompt)
     keys = [renamed.get(name_key(name), name_key(name)) for name in theirs]
     to_model = np.array([index.get(key, _UNMATCHED) for key in keys], int)
     matched = set(to_model.tolist())
     unlabelled = [name for number, name in enumerate(ours) if number not in matched and not is_padding(name)]
     unknown = [name for name, number in zip(theirs, to_model, strict=True) if number == _UNMATCHED and name]
-    strangers = _listed([_with_hint(name, unlabelled) for name in unknown[:_MOST_LISTED]], len(unknown))
-    spare = _listed([repr(name) for name in unlabelled[:_MOST_LISTED]], len(unlabelled))
+    hinted = [with_hint(name, unlabelled) for name in unknown[:_MOST_LISTED]]
+    strangers = first_few([*hinted, *unknown[_MOST_LISTED:]], _MOST_LISTED)
+    spare = first_few([repr(name) for name in unlabelled], _MOST_LISTED)
     if not (to_model >= 0).any():
         raise EdgecalError(
             f"The labels share no class with the model. The labels have {strangers or 'none'}; the model has "
             f"{spare}. Pair them with --class-map LABEL=MODEL."
         )
-    notes = (
-        [f"Labelled classes that the model lacks, left out (see --class-map): {strangers}."]
-        if unknown
-        else []
-    )
-    notes += [f"Classes of the model that these labels do not cover: {spare}."] if unlabelled else []
+    notes = []
+    if unknown:
+        notes.append(f"Labelled classes that the model lacks, left out (see --class-map): {strangers}.")
+    if unlabelled:
+        notes.append(f"Classes of the model that these labels do not cover: {spare}.")
     return ClassMatch(to_model, len(ours), tuple(notes))
 
 
@@ -104,17 +106,13 @@ def read_class_map(class_map: ClassMap) -> Mapping[str, str]:
     pairs = [entry.split("=") for entry in entries if entry.strip()]
     if broken := [pair for pair in pairs if len(pair) != 2]:
         raise EdgecalError(f"--class-map: expected LABEL=MODEL; got {'='.join(broken[0])!r}.")
-    return {source.strip(): target.strip() for source, target in pairs}
+    return {label.strip(): prompt.strip() for label, prompt in pairs}
 
 
-def _with_hint(name: str, others: Sequence[str]) -> str:
+def with_hint(name: str, others: Sequence[str]) -> str:
     related = next((group for group in _SYNONYMS if name_key(name) in group), set())
     close = [
         other for other in others if name_key(other) in related or name.casefold() in other.casefold().split()
     ]
     close += get_close_matches(name.casefold(), others, n=1, cutoff=0.75)
     return f"{name!r} (is it {close[0]!r}?)" if close else repr(name)
-
-
-def _listed(shown: list[str], total: int) -> str:
-    return ", ".join(shown) + (f" and {total - len(shown)} more" if total > len(shown) else "")

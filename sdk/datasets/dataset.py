@@ -1,6 +1,7 @@
 """A data set in memory, whatever its format on disk."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.run import Labels
 
 Id = int | str
+_MOST_NAMED = 4
+
+
+class NoLabels(EdgecalError):
+    """The files describe none of the images at hand, so they may have strayed into a plain folder."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Dataset:
     notes: tuple[str, ...] = field(default=())
     label_files: tuple[Path, ...] = ()
     """Every file that was read, other than the images."""
+    split: str = ""
+    """The split that was chosen, if the files hold or name more than that one."""
+    has_ids: bool = False
+    """Whether the files give the images ids, as COCO's do. Otherwise the ids are made from their names."""
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -38,23 +48,10 @@ class Dataset:
     def digest(self) -> str:
         """The same wherever the data set is stored."""
         text = repr((self.class_names, self.image_names)).encode(errors="replace")
-        boxes = (self.labels.image, self.labels.class_id, self.labels.xyxy, self.labels.crowd)
-        return hashlib.sha256(text + b"".join(column.tobytes() for column in boxes)).hexdigest()
-
-
-def make_labels(
-    rows: list[tuple[int, int, float, float, float, float, bool]], classes: int, what: str
-) -> Labels:
-    """From rows of image, class, x1, y1, x2, y2 and whether the box is to be ignored."""
-    table = np.array(rows, np.float64).reshape(-1, 7)
-    xyxy = table[:, 2:6]
-    broken = ~np.isfinite(xyxy).all(axis=1) | (xyxy[:, 2:] < xyxy[:, :2]).any(axis=1)
-    if broken.any():
-        raise EdgecalError(
-            f"{what} has a box with a negative or missing size: corners {xyxy[broken][0].tolist()}."
-        )
-    image, class_id = table[:, :2].T.astype(np.int32)
-    return Labels(image, class_id, xyxy.copy(), table[:, 6] > 0, np.ones(classes, bool))
+        columns = [self.labels.image, self.labels.class_id, self.labels.xyxy, self.labels.crowd]
+        if (answers := self.labels.answers) is not None:
+            columns += [answers.image, answers.class_id, answers.box, answers.answer]
+        return hashlib.sha256(text + b"".join(column.tobytes() for column in columns)).hexdigest()
 
 
 def id_key(value: Id | float) -> Id:
@@ -62,3 +59,9 @@ def id_key(value: Id | float) -> Id:
     if isinstance(value, str):
         return int(value) if value.isascii() and value.isdecimal() and len(value) < 19 else value
     return int(value) if float(value).is_integer() else str(value)
+
+
+def first_few(names: Sequence[object], most: int = _MOST_NAMED) -> str:
+    """For a message: the first names, and how many more there are."""
+    shown = ", ".join(map(str, names[:most]))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

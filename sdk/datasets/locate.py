@@ -1,76 +1,178 @@
-"""Finding a data set's images, and bringing its boxes into their upright pixels."""
+"""Finding the files that labels name, wherever those were written. Every format looks here."""
 
+import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
-
-import numpy as np
+from urllib.parse import unquote
 
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.frames.images import Header, read_header
+from edgecal.runtime.frames.images import IMAGE_SUFFIXES
 from edgecal.runtime.frames.sources import list_images
-from edgecal.sdk.datasets.dataset import Dataset
+from edgecal.sdk.datasets.dataset import first_few
+from edgecal.sdk.datasets.splits import innermost_split, matching_names, split_kind
+
+IMAGE_FOLDER = re.compile(r"(jpeg|png)?(images?|imgs?)(_2)?|data|frames|photos|pictures", re.IGNORECASE)
+LABEL_FOLDER = re.compile(r"(yolo_?)?labels?(_2)?|annotations?|annots?|anns?|xmls?|jsons?", re.IGNORECASE)
+# Label Studio puts this before the name of each file that is uploaded to it.
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
 
 
-def with_images(dataset: Dataset, folders: Sequence[Path]) -> Dataset:
-    """Look for each image in `folders` in turn, and last anywhere under the first of them."""
-    folders = [folder for folder in folders if folder.is_dir()]
+def path_parts(stated: str) -> tuple[str, ...]:
+    return PurePosixPath(stated.strip().replace("\\", "/")).parts
 
-    @cache
-    def by_stem() -> dict[str, list[Path]]:
+
+def file_key(name: str) -> str:
+    """The same for names that only a file system or an upload has made differ."""
+    return normalize("NFC", name).casefold().replace(" ", "_")
+
+
+def stem_keys(name: str) -> list[str]:
+    """What the stem of the file that `name` means may be, the likeliest first."""
+    stem, suffix = os.path.splitext(name)  # noqa: PTH122 (several times as fast as a Path)
+    stems = [stem] if suffix.lower() in IMAGE_SUFFIXES else [name, stem]
+    stems += [_UPLOAD_PREFIX.sub("", unquote(stem)) for stem in stems]
+    return list(dict.fromkeys(map(file_key, stems)))
+
+
+def closest(candidates: Sequence[Path], hints: Sequence[str], subject: str) -> Path:
+    """The one of several files whose path shares the most names with `hints`."""
+    wanted = {split_kind(hint) or file_key(hint) for hint in hints}
+    scores = [
+        len(wanted & {split_kind(part) or file_key(part) for part in path.parts}) for path in candidates
+    ]
+    best = [path for path, score in zip(candidates, scores, strict=True) if score == max(scores)]
+    if len(best) > 1:
+        raise EdgecalError(
+            f"{len(best)} files could be {subject}: {first_few(best)}. "
+            "Name the images' folder with --images, or remove the copies."
+        )
+    return best[0]
+
+
+def in_other_splits(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Whether two paths, given by their parts, lie in different splits."""
+    kinds = {split_kind(innermost_split(parts)) for parts in (first, second)}
+    return len(kinds - {""}) == 2
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.images: dict[str, list[str]] = defaultdict(list)
+        """By `file_key` of the stem."""
+        _, folders, files = next(os.walk(path), ("", [], []))
+        self.folders, self.files = sorted(folders), set(files)
+        for name in sorted(files):
+            stem, suffix = os.path.splitext(name)  # noqa: PTH122
+            if suffix.lower() in IMAGE_SUFFIXES and not name.startswith("."):
+                self.images[file_key(stem)].append(name)
+
+
+class Finder:
+    """Looks in the usual places first, and searches the whole data set only for what is not there."""
+
+    def __init__(self, root: Path, images: Path | None, beside: Path | None = None) -> None:
+        """`root` is the data set's folder, and `beside` the folder of the archive that it came out of."""
+        self.root, self.images, self._beside = root, images, beside
+        # Labels in annotations/ or labels/val/ have their images outside that folder.
+        outer = [step for step in (root, parent_of(root)) if LABEL_FOLDER.fullmatch(step.resolve().name)]
+        self.top = parent_of(outer[0]) if outer else root
+        self.folder = cache(_Folder)
+        self._places = cache(self._list_places)
+        self._everywhere = cache(self._index_images)
+
+    def image(self, stated: str, source: Path, split: str = "") -> Path | None:
+        """The image that the labels file `source` calls `stated`, within `split` if that is known."""
+        *folders, name = path_parts(stated) or ("",)
+        if self.images is None and stated.startswith("/") and os.path.isfile(stated):  # noqa: PTH113 (never raises)
+            return Path(stated)
+        places, keys = self._places(source.parent, tuple(folders), split), stem_keys(name)
+        for place in places:
+            if name in self.folder(place).files:
+                return place / name
+        hints, subject = (*source.parent.parts, split, *folders, name), f"the image {stated!r} of {source}"
+        for key in keys:
+            for place in places:
+                if names := self.folder(place).images.get(key):
+                    return closest([place / found for found in names], hints, subject)
+        own, top = (*inside(source, self.top).parts[:-1], split), self.images or self.top
+        for key in keys:
+            found = self._everywhere().get(key, [])
+            if found := [path for path in found if not in_other_splits(own, inside(path, top).parts[:-1])]:
+                return closest(found, hints, subject)
+        return None
+
+    def follow(self, start: Path, parts: Sequence[str]) -> Path | None:
+        """The file or folder at `parts` from `start`, in whatever case Windows or macOS let it be written."""
+        for part in parts:
+            if part == "..":
+                start = parent_of(start)
+                continue
+            folder = self.folder(start)
+            if part in folder.files or part in folder.folders:
+                start = start / part
+                continue
+            names = (name for name in (*folder.folders, *folder.files) if file_key(name) == file_key(part))
+            if (name := min(names, default=None)) is None:
+                return None
+            start = start / name
+        return start
+
+    def twins(self, folder: Path, own: re.Pattern[str], other: re.Pattern[str]) -> Iterator[Path]:
+        """The folders that mirror `folder`, as labels/val/ does images/val/."""
+        below: tuple[str, ...] = ()
+        for _ in folder.absolute().parts[1:]:
+            name, parent = folder.name or folder.resolve().name, parent_of(folder)
+            if name == "..":
+                name = folder.resolve().name
+            if own.fullmatch(name):
+                twins = (self.follow(parent, (twin, *below)) for twin in self._named(parent, other))
+                yield from (twin for twin in twins if twin is not None)
+            folder, below = parent, (name, *below)
+
+    def _named(self, parent: Path, pattern: re.Pattern[str]) -> list[str]:
+        names = [name for name in self.folder(parent).folders if pattern.fullmatch(name)]
+        return sorted(names, key=lambda name: not re.search("image|label", name, re.IGNORECASE))
+
+    def _list_places(self, home: Path, stated: tuple[str, ...], split: str) -> list[Path]:
+        """The folders that may hold an image, for labels in `home` that put it in the folders `stated`."""
+        starts: list[Path] = []
+        if self.images is not None:
+            bases = [self.images]
+        else:
+            starts += self.twins(home, LABEL_FOLDER, IMAGE_FOLDER) if not split else []
+            bases = [home, self.root, self.top, parent_of(home), *([self._beside] if self._beside else [])]
+        for base in bases:
+            holders = [base / name for name in self._named(base, IMAGE_FOLDER)]
+            for holder in [*holders, base]:
+                starts += [
+                    holder / name for name in sorted(matching_names(split, self.folder(holder).folders))
+                ]
+            starts += [base, *holders]
+        if self.images is None and not split:
+            starts.insert(0, home)
+        # A path from another machine is right only from some folder on.
+        ends = (stated[first:] for first in range(len(stated) + 1))
+        found = (self.follow(start, end) for end in ends for start in starts)
+        return list(dict.fromkeys(place for place in found if place is not None))
+
+    def _index_images(self) -> dict[str, list[Path]]:
         found = defaultdict(list)
-        for path in list_images(folders[0]) if folders else ():
-            found[normalize("NFC", path.stem)].append(path)
+        for path in list_images(self.images or self.top):
+            for key in stem_keys(path.name):
+                found[key].append(path)
         return found
 
-    def find(name: str) -> Path:
-        stated = PurePosixPath(name.replace("\\", "/"))
-        for place in (folder / part for part in (stated, stated.name) for folder in folders):
-            if place.is_file():
-                return place
-        matches = by_stem().get(normalize("NFC", stated.stem), [])
-        if len(matches) != 1:
-            problem = f"{len(matches)} files could be" if matches else "Cannot find"
-            raise EdgecalError(
-                f"{problem} the image {name!r} of {dataset.name}. Name its folder with --images."
-            )
-        return matches[0]
 
-    paths = tuple(map(find, dataset.image_names))
-    headers = [read_header(path) for path in paths]
-    sizes = np.array([header.size for header in headers], np.int32).reshape(-1, 2)
-    xyxy = dataset.labels.xyxy.copy()
-    order = np.argsort(dataset.labels.image, kind="stable")
-    starts = np.searchsorted(dataset.labels.image[order], np.arange(len(paths) + 1))
-    for image in np.flatnonzero((sizes != dataset.image_sizes).any(axis=1) & dataset.image_sizes.all(axis=1)):
-        rows = order[starts[image] : starts[image + 1]]
-        xyxy[rows] = _upright(xyxy[rows], dataset.image_sizes[image], headers[image], paths[image])
-    return replace(dataset, image_paths=paths, image_sizes=sizes, labels=replace(dataset.labels, xyxy=xyxy))
+def parent_of(folder: Path) -> Path:
+    """Also of "." and "..", whose `parent` is themselves or a child."""
+    return folder / ".." if folder.name in ("", "..") else folder.parent
 
 
-def _upright(xyxy: np.ndarray, stated: np.ndarray, header: Header, path: Path) -> np.ndarray:
-    """Boxes that were drawn on a resized copy, or by a tool that ignores EXIF rotation."""
-    corners = xyxy.reshape(-1, 2, 2) / stated
-    size = np.array(header.size)
-    if not _same_shape(stated, size):
-        if (
-            header.orientation not in (5, 6, 7, 8)
-            or not _same_shape(stated[::-1], size)
-            or (corners > 1.02).any()
-        ):
-            raise EdgecalError(
-                f"The labels give {path} a size of {stated[0]}x{stated[1]}, "
-                f"but upright it is {size[0]}x{size[1]}, "
-                "so its boxes cannot be placed. Correct the size, or use the images that were labelled."
-            )
-        corners = corners[..., ::-1]
-        mirrored = [header.orientation in (6, 7), header.orientation in (7, 8)]
-        corners = np.sort(np.where(mirrored, 1 - corners, corners), axis=1)
-    return (corners * size).reshape(-1, 4)
-
-
-def _same_shape(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(abs(np.log(first[0] / first[1] * second[1] / second[0])) < 0.01)
+def inside(path: Path, folder: Path) -> Path:
+    """`path` from `folder` on, or its last two parts if it lies elsewhere."""
+    path, folder = Path(os.path.abspath(path)), Path(os.path.abspath(folder))  # noqa: PTH100 (keeps links)
+    return path.relative_to(folder) if path.is_relative_to(folder) else Path(*path.parts[-2:])
