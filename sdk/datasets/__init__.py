@@ -54,6 +54,10 @@ def open_frames(
     """
     if isinstance(source, Dataset):
         data = source
+        settled = {
+            name: None for name, value in vars(options).items() if value == getattr(data.read_with, name)
+        }
+        replace(options, **settled | {"class_map": None}).refuse("a data set that has been read already")
     elif os.path.isdir(source) and not options.given:  # noqa: PTH112 (a pipeline may be too long for a Path)
         return _open_folder(Path(source), need_labels)
     elif os.path.isdir(source) or (os.path.isfile(source) and _may_hold_labels(Path(source))):  # noqa: PTH112, PTH113
@@ -111,7 +115,7 @@ def _load(path: Path, finder: Finder, options: LabelOptions, find_images: bool) 
         for other in formats:
             unread = [file for file in other.files if other is not found and file not in reading.files]
             reading.pass_over(f"{other.format.name} files, in favour of the {found.format.name} ones", unread)
-        return replace(data, notes=tuple(reading.notes), label_files=tuple(reading.files))
+        return replace(data, notes=tuple(reading.notes), label_files=tuple(reading.files), read_with=options)
     raise failures[0]
 
 

@@ -51,6 +51,7 @@ def assemble(listing: Listing, reading: Reading, find_images: bool) -> Dataset:
     labels, sizes = _in_pixels(select_labels(labels, kept), sizes, paths, in_shares)
     if find_images and not reading.split:
         reading.pass_over("images that the labels do not mention", _unmentioned(paths, reading))
+    by_name = {entry.name: entry for entry in entries}
     return Dataset(
         name=listing.name,
         class_names=tuple(names.values()),
@@ -62,6 +63,7 @@ def assemble(listing: Listing, reading: Reading, find_images: bool) -> Dataset:
         image_paths=tuple(paths),
         split=reading.split,
         has_ids=listing.has_ids,
+        find_image=lambda name: by_name[name].path or reading.find(by_name[name]),
     )
 
 
@@ -193,7 +195,8 @@ def _with_an_image(listing: Listing, chosen: np.ndarray, reading: Reading) -> np
         if (first.name, first.source) != (entry.name, entry.source):
             raise EdgecalError(
                 f"{first.name!r} in {first.source} and {entry.name!r} in {entry.source} "
-                f"both lead to the image {entry.path}. Remove one of them, or name the right folder with --images."
+                f"both lead to the image {entry.path}. "
+                "Remove one of them, or name the right folder with --images."
             )
     return chosen & np.array([entry.path is not None for entry in listing.entries])
 

@@ -91,6 +91,17 @@ def match_classes(theirs: Sequence[str], ours: Sequence[str], class_map: ClassMa
     return ClassMatch(to_model, len(ours), tuple(notes))
 
 
+def renamed_classes(names: Sequence[str], class_map: ClassMap) -> tuple[str, ...]:
+    """For a results file, whose detector has no names but those that the labels and `class_map` give it."""
+    renamed = {}
+    for label, prompt in read_class_map(class_map).items():
+        if name_key(label) not in map(name_key, names):
+            raise EdgecalError(f"--class-map: the data set has no class {with_hint(label, names)}.")
+        if prompt != IGNORE:
+            renamed[name_key(label)] = prompt
+    return tuple(renamed.get(name_key(name), name) for name in names)
+
+
 def read_class_map(class_map: ClassMap) -> Mapping[str, str]:
     """From a mapping, `sofa=couch,table=dining table`, a file of such lines, or a JSON object."""
     if class_map is None or isinstance(class_map, Mapping):

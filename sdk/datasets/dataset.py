@@ -1,7 +1,7 @@
 """A data set in memory, whatever its format on disk."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.run import Labels
+from edgecal.sdk.datasets.options import LabelOptions
 
 Id = int | str
 _MOST_NAMED = 4
@@ -39,6 +40,9 @@ class Dataset:
     """The split that was chosen, if the files hold or name more than that one."""
     has_ids: bool = False
     """Whether the files give the images ids, as COCO's do. Otherwise the ids are made from their names."""
+    read_with: LabelOptions = field(default_factory=LabelOptions)
+    find_image: Callable[[str], Path | None] = field(default=lambda name: None, repr=False, compare=False)
+    """By its name, even if only the labels were asked for."""
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -1,29 +1,15 @@
-"""The choices that say how to read a data set. Nothing heavy is imported, since `--help` states them."""
+"""The choices that say how to read a data set."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypedDict
 
+from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.errors import EdgecalError
+from edgecal.sdk.choices import BOX_FORMATS, RESULTS_IDS
 
-PathLike = str | os.PathLike[str]
 ClassMap = Mapping[str, str] | PathLike | None
 
-BOX_FORMATS = {
-    "xywh": "left, top, width, height",
-    "xyxy": "left, top, right, bottom",
-    "cxcywh": "centre x, centre y, width, height",
-    "yxyx": "top, left, bottom, right",
-}
-RESULTS_IDS = {
-    "labels": "the labels' own category ids",
-    "index": "each class's place in the labels' list, counted from 0",
-    "index+1": "each class's place in the labels' list, counted from 1",
-    "coco": "COCO's ids, 1 to 90, for labels that list its 80 classes",
-    "coco-index": "each class's place among COCO's 80, counted from 0",
-    "coco-index+1": "each class's place among COCO's 80, counted from 1",
-}
 _RESULTS_OPTIONS = ("results_box_format", "results_ids")
 
 
@@ -72,7 +58,7 @@ class LabelOptions:
         if self.given:
             raise EdgecalError(
                 f"{_flag(self.given[0])} says how to read a data set's files, so it cannot apply to "
-                f"{subject}. Give it to 'edgecal collect' together with the data set."
+                f"{subject}. Give it where the data set is read, as by 'edgecal collect'."
             )
 
     def refuse_results_options(self) -> None:

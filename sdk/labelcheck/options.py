@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 from edgecal.runtime.errors import EdgecalError
+from edgecal.sdk.choices import EMPTY_IMAGES
 
 EmptyImages = Literal["skip", "background"]
-EMPTY_IMAGES = ("skip", "background")
 
 
 class CheckKeywords(TypedDict, total=False):

@@ -137,7 +137,7 @@ def test_yolo_rows(tmp_path):
     assert len(yolo(tmp_path, "").labels.xyxy) == 0
     for text, reason in (
         ("0 50 25 10 10", "not pixels"),
-        ("3 .5 .5 .1 .1", "from 0 to 2"),
+        ("3 .5 .5 .1 .1", "only the ids 0, 1, 2"),
         ("0 0,5 0,5 0,1 0,1", "line 1"),
     ):
         with pytest.raises(EdgecalError, match=reason):
