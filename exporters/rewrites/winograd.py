@@ -16,19 +16,22 @@ from edgecal.exporters.graph.editing import Index, attribute, attributes, opset_
 
 PHASES = 4
 # In narrower layers the transforms cost more than the products that they save.
-_FEWEST_CHANNELS = 32
-# From a kernel's three rows to its values at 0, 1, -1, 2, -2 and infinity. The first and last rows
-# carry a factor of -5, which spares the inputs' transform a multiplication.
+_FEWEST_CHANNELS = 48
+# In multiplications. A smaller layer's many short steps are spent waiting on the other threads.
+_LEAST_WORK = 120e6
+# From a kernel's three rows to its values at 0, 1, -1, 2, -2 and infinity.
 _KERNEL_TRANSFORM = np.array(
     [
-        [-5 / 4, 0, 0],
+        [1 / 4, 0, 0],
         [-1 / 6, -1 / 6, -1 / 6],
         [-1 / 6, 1 / 6, -1 / 6],
         [1 / 24, 1 / 12, 1 / 6],
         [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, -5],
+        [0, 0, 1],
     ]
 )
+# Scaled so, the products can be formed and mixed by steps that multiply only one of their two terms.
+_KERNEL_SCALES = np.array([[-5], [1], [4], [-3], [48], [-5]])
 _POINTWISE = ("Add", "Mul", "Sigmoid", "Relu")
 
 
@@ -62,13 +65,13 @@ class _Phase:
         return _Phase(self.value.op("Conv", *parameters, pads=[0, 1, 0, 1], strides=[1, stride]), len(row))
 
 
-def winograd_convolutions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Rewrite the wide 3x3 convolutions of a model with fixed shapes, and the layers between them."""
+def winograd_convolutions(model: onnx.ModelProto, least_work: float = _LEAST_WORK) -> onnx.ModelProto:
+    """Rewrite the large 3x3 convolutions of a model with fixed shapes, and the layers between them."""
     index, graph = Index(model), Builder("edgecal/winograd", opset_of(model))
     maps, joined = _Maps(index, graph), {}
     for node in index.nodes:
         name = node.output[0]
-        if phases := _in_phases(node, maps):
+        if phases := _in_phases(node, maps, least_work):
             maps.phases[name] = phases
             # Those that no whole-map node reads are dropped again.
             joined[name] = _interleaved(phases, index.shape(name)).name
@@ -95,7 +98,7 @@ class _Maps:
         return self.phases[name]
 
 
-def _in_phases(node: onnx.NodeProto, maps: _Maps) -> list[_Phase] | None:
+def _in_phases(node: onnx.NodeProto, maps: _Maps, least_work: float) -> list[_Phase] | None:
     """The node's result as phases, or None to leave the node as it is."""
     index, shape = maps.index, maps.index.shape(node.output[0])
     inputs = list(node.input[:1] if node.op_type == "Conv" else node.input)
@@ -105,7 +108,8 @@ def _in_phases(node: onnx.NodeProto, maps: _Maps) -> list[_Phase] | None:
     if convolution := index.plain_conv(node.output[0]):
         _, weights, bias = convolution
         geometry = _geometry(node, weights)
-        if geometry == (3, 1) and min(weights.shape[:2]) >= _FEWEST_CHANNELS:
+        is_large = arrives_split or weights.size * np.prod(shape[2:]) >= least_work
+        if geometry == (3, 1) and is_large and min(weights.shape[:2]) >= _FEWEST_CHANNELS:
             return _stride_1(maps.split(inputs[0]), weights, bias)
         if geometry == (3, 2) and arrives_split:
             return _stride_2(maps.split(inputs[0]), weights, bias)
@@ -139,22 +143,29 @@ def _geometry(node: onnx.NodeProto, weights: np.ndarray) -> tuple[int, int] | No
 
 def _stride_1(x: Sequence[_Phase], weights: np.ndarray, bias: np.ndarray) -> list[_Phase]:
     """F(4, 3). A tile's six input rows are the last phase of the tile above, its own four, and the next."""
-    kernels = np.einsum("pr,oirc->poic", _KERNEL_TRANSFORM, weights).astype(np.float32)
-    even_1, odd_1 = -4 * x[1] + x[3], -4 * x[0] + x[2]
-    even_2, odd_2 = x[3] - x[1], x[2] - x[0]
+    kernels = np.tensordot(_KERNEL_SCALES * _KERNEL_TRANSFORM, weights, (1, 2)).astype(np.float32)
     at_zero = x[3].filtered([-4 / 5, -1 / 5], pads=[1, 0, 0, 0]) + x[1]
+    at_1, at_minus_1 = _lifted(-4 * x[1] + x[3], -4 * x[0] + x[2], 1, -1 / 2)
+    at_2, at_minus_2 = _lifted(x[3] - x[1], x[2] - x[0], 2, -1 / 4)
     at_infinity = x[0].filtered([-4 / 5, -1 / 5], pads=[0, 0, 1, 0]) + x[2]
+    # Let S1 and D1 be the sum and difference of the products at 1 and -1, and S2 and D2 those at 2 and -2.
     # The product at 1 enters each output once, so it carries the bias.
-    plus_1, minus_1 = (even_1 + odd_1).convolved(kernels[1], bias), (even_1 - odd_1).convolved(kernels[2])
-    plus_2, minus_2 = (2 * odd_2 + even_2).convolved(kernels[3]), (-2 * odd_2 + even_2).convolved(kernels[4])
-    sum_1, difference_1 = plus_1 + minus_1, plus_1 - minus_1
-    sum_2, difference_2 = plus_2 + minus_2, plus_2 - minus_2
+    s1, d1 = _lifted(at_1.convolved(kernels[1], bias), at_minus_1.convolved(kernels[2]), -1 / 2, 1)
+    minus_3_s2, six_d2 = _lifted(at_2.convolved(kernels[3]), at_minus_2.convolved(kernels[4]), 1 / 4, -2)
+    d1_plus_2_d2, d1_plus_8_d2 = _lifted(d1, six_d2, 1 / 3, 1)
+    s1_plus_4_s2, s1_plus_s2 = _lifted(s1, minus_3_s2, -4 / 3, 1)
     return [
-        at_zero.convolved(kernels[0]) + (sum_1 + sum_2),
-        2 * difference_2 + difference_1,
-        4 * sum_2 + sum_1,
-        at_infinity.convolved(kernels[5]) + (8 * difference_2 + difference_1),
+        at_zero.convolved(kernels[0]) + s1_plus_s2,
+        d1_plus_2_d2,
+        s1_plus_4_s2,
+        at_infinity.convolved(kernels[5]) + d1_plus_8_d2,
     ]
+
+
+def _lifted(a: _Phase, b: _Phase, first: float, second: float) -> tuple[_Phase, _Phase]:
+    """Two mixtures of two phases. Each step overwrites its addend, so none allocates or copies."""
+    mixed = first * b + a
+    return mixed, second * mixed + b
 
 
 def _stride_2(x: Sequence[_Phase], weights: np.ndarray, bias: np.ndarray) -> list[_Phase]:

@@ -16,12 +16,12 @@ def convolved(x: Value, inputs: int, outputs: int, side: int = 3, **settings) ->
 def network(batch: int, height: int, width: int):
     """Every way into and out of the phases: shortcut, join, both strides, pooling and upsampling."""
     graph = Builder()
-    first = convolved(graph.input("x", (batch, 8, height, width)), 8, 32, 1)
-    fine = convolved(graph.concat([first, first + convolved(first, 32, 32)], 1), 64, 48, 1)
-    coarse = convolved(convolved(fine, 48, 32, strides=[2, 2]), 32, 40)
+    first = convolved(graph.input("x", (batch, 8, height, width)), 8, 48, 1)
+    fine = convolved(graph.concat([first, first + convolved(first, 48, 48)], 1), 96, 48, 1)
+    coarse = convolved(convolved(fine, 48, 48, strides=[2, 2]), 48, 56)
     pooled = coarse.op("MaxPool", kernel_shape=[3, 3], pads=[1, 1, 1, 1])
     raised = pooled.op("Resize", None, [1.0, 1.0, 2.0, 2.0], mode="nearest")
-    graph.output("fine", convolved(graph.concat([raised, fine], 1), 88, 32), None)
+    graph.output("fine", convolved(graph.concat([raised, fine], 1), 104, 48), None)
     graph.output("coarse", coarse, None)
     return graph.model()
 
@@ -36,7 +36,7 @@ def kernels(model) -> list[tuple[int, ...]]:
 )
 def test_winograd_gives_the_direct_result_wherever_the_height_allows_it(shape, left_as_they_are):
     direct = network(*shape)
-    rewritten = winograd_convolutions(direct)
+    rewritten = winograd_convolutions(direct, least_work=0)
     feeds = {"x": np.random.default_rng(0).standard_normal((shape[0], 8, *shape[1:]), np.float32)}
     expected = runner(direct, optimise=False)(feeds)
     for optimise in (False, True):
@@ -47,9 +47,13 @@ def test_winograd_gives_the_direct_result_wherever_the_height_allows_it(shape, l
 
 @pytest.mark.parametrize(
     ("channels", "settings"),
-    [(16, {}), (32, {"pads": [0, 0, 2, 2]}), (32, {"dilations": [2, 2]}), (32, {"strides": [1, 2]})],
+    [(16, {}), (48, {"pads": [0, 0, 2, 2]}), (48, {"dilations": [2, 2]}), (48, {"strides": [1, 2]})],
 )
 def test_narrow_and_unusual_convolutions_are_left_alone(channels, settings):
     graph = Builder()
     graph.output("y", convolved(graph.input("x", (1, channels, 8, 8)), channels, channels, **settings), None)
-    assert kernels(winograd_convolutions(graph.model())) == [(3, 3)]
+    assert kernels(winograd_convolutions(graph.model(), least_work=0)) == [(3, 3)]
+
+
+def test_small_layers_are_left_alone():
+    assert kernels(winograd_convolutions(network(1, 16, 10))) == kernels(network(1, 16, 10))
