@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 DEFAULT_METHOD = defaults.METHOD
 RAW = "raw"
+# How many frames show how the scores move with the prompts, unless the user says.
+CARRY_FRAMES = 300
 
 
 @dataclass(frozen=True)
