@@ -1,6 +1,7 @@
 """The label-free regressors on unseen corruptions and unseen sources, and the drift alarm."""
 
 import time
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,27 @@ from threadpoolctl import threadpool_limits
 
 from edgecal.runtime import Calibrator, Run
 from edgecal.runtime.adaptation.drift import WINDOW, Summary, measure_drift
-from edgecal.runtime.adaptation.monitor import FRAMES_PER_LOOK
+from edgecal.runtime.adaptation.monitor import FRAMES_PER_SAMPLE
 from edgecal.runtime.adaptation.statistics import run_statistics
-from edgecal.sdk import collect, derive_domains, fit, fit_regressor
+from edgecal.sdk import collect, derive_domains, export, fit, fit_regressor
+from edgecal.sdk.demo.scenes import write_scenes
 from edgecal.sdk.regressor.domains import FAMILIES
-from edgecal.sdk.regressor.learning import summarise, try_on
+from edgecal.sdk.regressor.learning import Recipe
 from edgecal.sdk.regressor.sets import image_sets
-from edgecal.sdk.regressor.training import make_recipe, train
+from edgecal.sdk.regressor.training import train
+from edgecal.sdk.regressor.validation import (
+    CONSTANT,
+    GUARDED,
+    LEFT_ALONE,
+    ORACLE,
+    UNGUARDED,
+    Validation,
+    try_on,
+)
 
 OTHER_SOURCES = {"home": "sofa=couch,table=dining table", "kitti": "pedestrian=person"}
 STREAMS = 200
+DEMO_SCENES = 130
 
 
 def load_domains(data: Path, work: Path) -> dict[str, dict[str, Run]]:
@@ -40,7 +52,7 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
     known, unseen, other = (image_sets(list(runs[part].values()), calibrator, 8) for part in runs)
     rows, helped = [], []
     for features in feature_sets:
-        recipe = make_recipe(runs["fit"]["clean"], calibrator, features, "krr")[0]
+        recipe = Recipe.of(calibrator.identity, calibrator, features, "krr")
         experiments = {
             "corruptions": [
                 ([x for x in known if x.family != f], [x for x in unseen if x.family == f]) for f in FAMILIES
@@ -53,18 +65,16 @@ def regressors(runs: dict[str, dict[str, Run]], calibrator: Calibrator, feature_
             for training, testing in splits:
                 learnt, info, _ = train(training, recipe)
                 trials += try_on(learnt, info, testing, recipe.correct)
-            found, column = summarise(trials), 1 if recipe.tables else 0
-            maes = [f"{found['mae'][name][column]:.3f}" for name in ("left alone", "constant", "regressor")]
-            errors = [
-                f"{found['working_ece'][x]:.2f}" for x in ("left alone", "regressor", "with guards", "oracle")
-            ]
-            shares = [f"{found['abstained']:.0%}", f"{found['harmed']:.0%} of {found['domains']}"]
-            overall = " / ".join(f"{found['ece'][x]:.2f}" for x in ("left alone", "regressor", "oracle"))
+            found, column = Validation.of(trials, held_out), 1 if recipe.tables else 0
+            maes = [f"{found.mae[way][column]:.3f}" for way in (LEFT_ALONE, CONSTANT, UNGUARDED)]
+            errors = [f"{found.working_ece[way]:.2f}" for way in (LEFT_ALONE, UNGUARDED, GUARDED, ORACLE)]
+            shares = [f"{found.abstained:.0%}", f"{found.harmed:.0%} of {found.domains}"]
+            overall = " / ".join(f"{found.ece[way]:.2f}" for way in (LEFT_ALONE, UNGUARDED, ORACLE))
             rows.append([features, held_out, *maes, *errors, *shares, overall])
             for domain in dict.fromkeys(t.domain for t in trials if features == "rich" and recipe.tables):
-                own = summarise([trial for trial in trials if trial.domain == domain])
-                both = (f"{own['working_ece'][name]:.2f}" for name in ("left alone", "with guards"))
-                helped.append([held_out, domain, *both, f"{1 - own['abstained']:.0%}"])
+                own = Validation.of([trial for trial in trials if trial.domain == domain], held_out)
+                both = (f"{own.working_ece[way]:.2f}" for way in (LEFT_ALONE, GUARDED))
+                helped.append([held_out, domain, *both, f"{1 - own.abstained:.0%}"])
     header = ["Features", "Unseen", "MAE alone", "constant", "regressor", "Working ECE alone", "regressor"]
     header += ["with guards", "oracle", "Abstained", "Harmed", "ECE alone / regressor / oracle"]
     print_table(
@@ -89,7 +99,9 @@ def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
             stream = (
                 clean[order]
                 if name == "clean"
-                else np.vstack([clean[order[:WINDOW]], random.permutation(traits)[: 200 // FRAMES_PER_LOOK]])
+                else np.vstack(
+                    [clean[order[:WINDOW]], random.permutation(traits)[: 200 // FRAMES_PER_SAMPLE]]
+                )
             )
             start = 0 if name == "clean" else WINDOW
             windows = (
@@ -101,7 +113,7 @@ def alarms(runs: dict[str, dict[str, Run]], calibrator: Calibrator) -> None:
             [
                 name,
                 f"{np.isfinite(firsts).mean():.0%}",
-                f"{np.median(firsts) * FRAMES_PER_LOOK:.0f}".replace("inf", "-"),
+                f"{np.median(firsts) * FRAMES_PER_SAMPLE:.0f}".replace("inf", "-"),
             ]
         )
     print_table(f"Drift alarms in {STREAMS} streams each", ["Domain", "Fired", "Median frames"], rows)
@@ -117,12 +129,36 @@ def papers_bootstrap(runs: dict[str, dict[str, Run]], work: Path) -> None:
     print_table(title, ["IoU", "MAE", "RMSE", "R2"], rows)
 
 
-if __name__ == "__main__":
-    options = arguments(__doc__).parse_args()
-    domains = load_domains(options.data, options.work)
-    papers_bootstrap(domains, options.work)
+def svr_time(_: Path, work: Path) -> None:
+    """`regressor fit --model svr` on 21 runs of the demo's detector, with nine sets from each."""
+    folder = work / "domains/demo"
+    if not (folder / "clean.npz").exists():
+        export(files("edgecal.sdk.demo") / "detector.onnx", work / "demo.onnx")
+        derive_domains(
+            work / "demo.onnx", write_scenes(work / "demo/labels.json", range(DEMO_SCENES)), folder
+        )
+    start = time.perf_counter()
+    found = fit_regressor(sorted(folder.glob("*.npz")), work / "regressor.onnx", model="svr")
+    print_table(
+        "Support vectors", ["Sets", "Seconds"], [[found.image_sets, f"{time.perf_counter() - start:.1f}"]]
+    )
+
+
+def on_the_stand_in(data: Path, work: Path) -> None:
+    domains = load_domains(data, work)
+    papers_bootstrap(domains, work)
     with threadpool_limits(1):
         tables = fit(domains["fit"]["clean"]).calibrator
         alarms(domains, tables)
         regressors(domains, tables, ["best3", "rich"])
         regressors(domains, fit(domains["fit"]["clean"], method="temperature").calibrator, ["best3", "rich"])
+
+
+PARTS = {"svr": svr_time, "stand-in": on_the_stand_in}
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
+    for part in options.only:
+        PARTS[part](options.data, options.work)

@@ -1,19 +1,18 @@
 """The box-size paper's Tables 1 and 4, and where the gain in AP comes from. Figures are on `test`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from common import arguments, calibrated, print_table
-from methods import HALF, SETS, split
+from common import arguments, print_table
+from methods import HALF, split, stand_in_runs
 
-from edgecal import sdk
 from edgecal.runtime import Run
 from edgecal.runtime.calibration.tables import sigmoid
 from edgecal.sdk.commands.augmentation import merge_scales
-from edgecal.sdk.methods import RAW, fitter
+from edgecal.sdk.methods import fitter
 from edgecal.sdk.methods.box_size import Group
 from edgecal.sdk.methods.samples import Samples
-from edgecal.sdk.scoring.comparison import Comparison
 from edgecal.sdk.scoring.matching import Matcher
 from edgecal.sdk.scoring.metrics import measure
 from edgecal.sdk.scoring.ranking import by_class
@@ -26,6 +25,7 @@ STEPS = (
     "+ adaptive bins",
     "+ weighted supports",
 )
+SETS = ("coco_world_n", "voc_yolov3")
 SIZE_BINS, SCORE_BINS = 3, 7
 SIZES = (320, 480, 640, 800, 960)
 
@@ -58,7 +58,7 @@ def cell(figures: np.ndarray) -> str:
     return "{:.2f} / {:.2f}".format(*figures)
 
 
-def table_one(data: Path) -> None:
+def table_one(data: Path, _: Path) -> None:
     columns = []
     for fit, test in (split(data, name) for name in SETS):
         samples, found = Samples.of(Matcher(fit), HALF), test.survivors
@@ -74,19 +74,8 @@ def table_one(data: Path) -> None:
     print_table("Table 1, mAP / AP50", ["", *SETS], list(zip(("Raw", *STEPS), *columns, strict=True)))
 
 
-def runs(data: Path, work: Path, **options: object) -> list[Run]:
-    paths = {
-        part: work / f"runs/{part}-{'-'.join(map(str, options.values()))}.npz" for part in ("fit", "test")
-    }
-    source = data / "models/world_n_coco80.onnx"
-    return [
-        Run.load(x) if x.exists() else sdk.collect(source, data / f"coco/{part}.json", x, **options)
-        for part, x in paths.items()
-    ]
-
-
 def table_four(data: Path, work: Path) -> None:
-    scales = [runs(data, work, input_size=(size, size)) for size in SIZES]
+    scales = [stand_in_runs(data, work, input_size=(size, size)) for size in SIZES]
     budget, columns = scales[0][0].info.identity.budget, []
 
     def merged(scores: list[list[np.ndarray]]) -> list[Run]:
@@ -94,7 +83,7 @@ def table_four(data: Path, work: Path) -> None:
             merge_scales([pair[i] for pair in scales], [own[i] for own in scores], budget) for i in (0, 1)
         ]
 
-    def rescored(pair: list[Run], method: str) -> list[np.ndarray]:
+    def rescored(pair: Sequence[Run], method: str) -> list[np.ndarray]:
         tables = fitter(method)(Samples.of(Matcher(pair[0]), HALF)).tables
         return [calibrated_scores(tables, run.survivors) for run in pair]
 
@@ -124,66 +113,34 @@ def table_four(data: Path, work: Path) -> None:
 
 
 def sources_of_gain(data: Path, work: Path) -> None:
-    """The NMS threshold is tuned on `fit`, for AP50."""
-    by_iou = {iou: runs(data, work, nms_iou=iou) for iou in (0.4, 0.5, 0.6)} | {
-        0.7: runs(data, work, input_size=(640, 640))
+    fit, test = stand_in_runs(data, work)
+    samples = Samples.of(Matcher(fit), HALF)
+    fitted = fitter("splines")(samples)
+    tables = {
+        "Size splines": fitter("size-splines")(samples).tables,
+        "With context from the box's own class": fitted.portable_tables,
+        "With the context that a results file holds": fitted.results_tables,
+        "With all context: the default": fitted.tables,
     }
-    (fit, test), best = by_iou[0.7], max(by_iou, key=lambda iou: ap(by_iou[iou][0])[1])
-    calibrator = sdk.fit(fit).calibrator
-    tables = {"Size splines": sdk.fit(fit, method="size-splines").calibrator.tables}
-    tables |= {
-        "+ what a results file holds": calibrator.results_tables,
-        "+ suppressed boxes: the default": calibrator.tables,
-    }
-    scores = {RAW: sigmoid(test.survivors.logit)} | {
-        name: calibrated_scores(x, test.survivors) for name, x in tables.items() if x
-    }
-    found = Comparison(Matcher(test), HALF, scores, "")
-    rows = [[name, found.text(name, "ap50", RAW), found.text(name, "map", RAW)] for name in list(scores)[1:]]
-    rows.append(
-        [
-            f"NMS at IoU {best} alone, not calibrated",
-            *(f"{x:+.2f}" for x in (ap(by_iou[best][1]) - ap(test))[::-1]),
-        ]
-    )
-    print_table(f"Gain over raw ({cell(ap(test))}), from images", ["", "AP50", "mAP"], rows)
-
-
-def precisions(data: Path, work: Path) -> None:
-    rows = []
-    for target, precision in [
-        ("cpu", "fp32"),
-        *((t, p) for t in ("cpu", "tensorrt") for p in ("fp16", "int8")),
-        ("openvino", "int8"),
-    ]:
-        options = {
-            key: x for key, x in (("target", target), ("precision", precision)) if x not in ("cpu", "fp32")
-        }
-        model = calibrated(data, work, **options)
-        path = model.with_suffix(".test.npz")
-        run = Run.load(path) if path.exists() else sdk.collect(model, data / "coco/test.json", path)
-        figures = sdk.evaluate(run, calibrator=model.with_suffix(".calibrator.json")).data["figures"]
-        values = [
-            figures[stage][metric]["value"] for metric in ("working_ece", "ap50", "map") for stage in figures
-        ]
-        rows.append(
-            [target + " (simulated)" * (target == "tensorrt"), precision, *(f"{x:.2f}" for x in values)]
-        )
-    header = [
-        "Target",
-        "Precision",
-        "Working ECE raw",
-        "calibrated",
-        "AP50 raw",
-        "calibrated",
-        "mAP raw",
-        "calibrated",
+    rows = [
+        [name, cell(ap(test, calibrated_scores(x, test.survivors)) - ap(test))] for name, x in tables.items()
     ]
-    print_table("The stand-in at each precision", header, rows)
+    print_table(f"Gain over raw ({cell(ap(test))}), from images", ["", "mAP / AP50"], rows)
 
+
+def tuned_nms(data: Path, work: Path) -> None:
+    """What a stricter NMS gains without any calibration. Its threshold is tuned on `fit`, for AP50."""
+    by_iou = {iou: stand_in_runs(data, work, nms_iou=iou) for iou in (0.4, 0.5, 0.6)}
+    best = max(by_iou, key=lambda iou: ap(by_iou[iou][0])[1])
+    gain = ap(by_iou[best][1]) - ap(stand_in_runs(data, work)[1])
+    print_table("Gain over raw, from images", ["", "mAP / AP50"], [[f"NMS at IoU {best}", cell(gain)]])
+
+
+PARTS = {"table-1": table_one, "gain": sources_of_gain, "nms": tuned_nms, "table-4": table_four}
 
 if __name__ == "__main__":
-    options = arguments(__doc__).parse_args()
-    table_one(options.data)
-    for benchmark in (sources_of_gain, precisions, table_four):
-        benchmark(options.data, options.work)
+    parser = arguments(__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
+    for part in options.only:
+        PARTS[part](options.data, options.work)
