@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from edgecal.sdk.commands.collection import collect as collect
     from edgecal.sdk.commands.detection import detect as detect
     from edgecal.sdk.commands.evaluation import evaluate as evaluate
+    from edgecal.sdk.commands.exporting import Export as Export
     from edgecal.sdk.commands.exporting import export as export
     from edgecal.sdk.commands.fitting import Fit as Fit
     from edgecal.sdk.commands.fitting import fit as fit
     from edgecal.sdk.commands.handover import hand_over as hand_over
+    from edgecal.sdk.commands.rescoring import Rescored as Rescored
     from edgecal.sdk.commands.rescoring import apply as apply
     from edgecal.sdk.datasets import read_dataset as read_dataset
     from edgecal.sdk.demo.pipeline import run_demo as run_demo
@@ -31,8 +33,10 @@ if TYPE_CHECKING:
 _MODULES = {
     "Calibration": "commands.calibration",
     "Evaluation": "reports.evaluation",
+    "Export": "commands.exporting",
     "Fit": "commands.fitting",
     "Question": "reviewing.questions",
+    "Rescored": "commands.rescoring",
     "apply": "commands.rescoring",
     "calibrate": "commands.calibration",
     "check_gpu": "gpucheck.checking",

@@ -1,8 +1,6 @@
 """Reading and atomic writing, with errors that name the file."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -86,45 +84,3 @@ def decode_versioned(text: str | bytes, schema: type[Schema], kind: str, newest:
             f"{what} has format version {header.version}; this release reads up to {newest}. Upgrade edgecal."
         )
     return decode_json(text, schema, what)
-
-
-@contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
-    # The suffix stays last, since some writers choose their format by it.
-    scratch = path.parent / f".{os.urandom(6).hex()}.partial{path.suffix}"
-    try:
-        if path.is_dir():
-            raise EdgecalError(f"Cannot write {path}: it is a folder. Name a file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.touch()
-        try:
-            yield scratch
-        finally:
-            scratch.unlink(missing_ok=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        reason = f"{error.filename} is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise EdgecalError(f"Cannot write {path}: {reason}. Choose another output path.") from error
-
-
-@contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
-    with _scratch_beside(Path(path)) as scratch:
-        yield scratch
-        scratch.replace(path)
-
-
-def write_bytes(path: PathLike, data: bytes) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(data)
-
-
-def check_output(path: PathLike, *inputs: PathLike | None) -> None:
-    """Refuse, before any long work, an output that cannot be written or would replace an input."""
-    for source in inputs:
-        if source is not None and Path(source).resolve() == Path(path).resolve():
-            raise EdgecalError(f"The output {path} would replace an input. Choose another output path.")
-    with _scratch_beside(Path(path)):
-        pass

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 Item = TypeVar("Item")
@@ -27,14 +27,6 @@ class Result(Protocol):
     @property
     def data(self) -> dict[str, Any]:
         """What `--json` prints."""
-
-
-@dataclass(frozen=True)
-class Report:
-    data: dict[str, Any]
-    """What `--json` prints."""
-    blocks: Sequence[Table | str] = field(default_factory=list)
-    """What is printed otherwise: tables and paragraphs."""
 
 
 def print_blocks(blocks: Iterable[Block]) -> None:

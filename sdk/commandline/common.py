@@ -1,8 +1,6 @@
 """What the commands share: ways to declare options, and printing."""
 
-import sys
 from collections.abc import Callable, Iterable
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -11,7 +9,7 @@ from edgecal.runtime.common import defaults
 from edgecal.runtime.common.stopping import Stopped, stoppable
 
 if TYPE_CHECKING:
-    from edgecal.runtime.common.reports import Block, Report, Result
+    from edgecal.runtime.common.reports import Block, Result
 
 Decorator = Callable[[Any], Any]
 Shown = TypeVar("Shown", bound="Result")
@@ -124,14 +122,3 @@ def show(result: Shown, render: "Callable[[Shown], Iterable[Block]]", as_json: b
         print(json.dumps(result.data, indent=1))
     else:
         print_blocks(render(result))
-
-
-def call(name: str, options: dict[str, Any]) -> Any:
-    package, function = name.split(".")
-    return getattr(import_module(f"edgecal.{package}"), function)(**options)
-
-
-def show_report(report: "Report", as_json: bool) -> None:
-    show(report, lambda _: report.blocks, as_json)
-    if status := {"unverified": 3, "failed": 4}.get(report.data.get("verdict", "")):
-        sys.exit(status)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from typing_extensions import Unpack
 
 from edgecal.exporters.deploy.options import FrozenKeywords, frozen_options
@@ -20,7 +19,7 @@ from edgecal.runtime.common.stopping import stoppable, uninterrupted
 from edgecal.runtime.detector import Detector
 from edgecal.runtime.formats.run import Run
 from edgecal.runtime.formats.spec import ModelSpec
-from edgecal.sdk.commands.collection import crowding_notes
+from edgecal.sdk.commands.collection import common_shape, crowding_notes
 from edgecal.sdk.commands.exporting import export_notes
 from edgecal.sdk.commands.fitting import Fit, FitKeywords, FitOptions, fit_run
 from edgecal.sdk.datasets import load_dataset, open_frames
@@ -30,7 +29,6 @@ from edgecal.sdk.labelcheck.options import CheckKeywords, CheckOptions
 from edgecal.sdk.reports.rendering import render_findings, write_report
 from edgecal.sdk.runs.collecting import Collection
 
-_SAME_SHAPE = 0.02
 _BESIDE_THE_MODEL = {
     "run": (".run.npz", kinds.RUN),
     "calibrator": (".calibrator.json", kinds.CALIBRATOR),
@@ -102,7 +100,7 @@ def calibrate(
     }
     data = load_dataset(dataset, label_options)
     outputs.protect(data.files)
-    frame_size = frozen.frame_size if frozen else _common_shape(data.image_sizes)
+    frame_size = frozen.frame_size if frozen else common_shape(data.image_sizes)
     exported = build_graph(model, graph_options, data.image_paths, outputs=outputs, frame_size=frame_size)
     model_files = model_files.with_reference(outputs, exported.spec)
 
@@ -137,15 +135,6 @@ def render_calibration(result: Calibration, details: bool = False) -> Iterator[B
     yield from result.notes
     yield from export_notes(result.files["model"], result.model, own_images=True)
     yield f"Beside it: {', '.join(Path(result.files[name]).name for name in _BESIDE_THE_MODEL)}."
-
-
-def _common_shape(sizes: np.ndarray) -> tuple[int, int] | None:
-    """Height and width, if every image has the first one's proportions."""
-    proportions = sizes[:, 0] / sizes[:, 1]
-    if not np.allclose(proportions, proportions[0], rtol=_SAME_SHAPE):
-        return None
-    width, height = sizes[0].tolist()
-    return height, width
 
 
 def _input_size_notes(spec: ModelSpec, source_size: tuple[int, int] | None) -> Iterator[str]:

@@ -30,6 +30,9 @@ from edgecal.sdk.datasets.dataset import Dataset
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
 from edgecal.sdk.runs.collecting import Collection
 
+# Frames whose proportions differ by less than this share count as one shape.
+_SAME_SHAPE = 0.02
+
 
 class CollectKeywords(LabelKeywords, GraphKeywords):
     pass
@@ -98,7 +101,12 @@ def collect(
     outputs.protect([*source.files, *(data.files if data else ())])
 
     images = source.files if isinstance(source, Frames) else []
-    with stoppable(), opened_model(model, images, backend, threads, graph_options, outputs) as detector:
+    # Answers are about the boxes that `review` drew, and it fitted the input to the frames.
+    sizes = data.image_sizes if data and data.labels.answers is not None else None
+    with (
+        stoppable(),
+        opened_model(model, images, backend, threads, graph_options, outputs, sizes) as detector,
+    ):
         outputs.protect(detector.files)
         collection = Collection(detector, source, data, label_options.class_map, run_file, shard, limit)
         try:
@@ -147,10 +155,12 @@ def opened_model(
     threads: int | None,
     options: GraphOptions,
     outputs: Outputs | None = None,
+    frame_sizes: np.ndarray | None = None,
 ) -> Iterator[Detector]:
     """A `Detector` as it is, an exported model opened, or a source model exported first.
 
-    The files that it reads become inputs of `outputs`.
+    The files that it reads become inputs of `outputs`. A source's input is fitted to `frame_sizes`, rows
+    of width and height, as `calibrate` fits it.
     """
     if isinstance(model, Detector):
         refuse_with_detector(backend=backend, threads=threads)
@@ -163,11 +173,21 @@ def opened_model(
     else:
         with needs_extra("tools", f"{model} was not exported by edgecal, and exporting it"):
             from edgecal.exporters.pipeline import build_graph, temporary_export
+        shape = None if frame_sizes is None else common_shape(frame_sizes)
         with (
-            temporary_export(build_graph(model, options, images, outputs=outputs)) as path,
+            temporary_export(build_graph(model, options, images, outputs=outputs, frame_size=shape)) as path,
             Detector(path, backend=backend, threads=threads, monitor=False) as detector,
         ):
             yield detector
+
+
+def common_shape(sizes: np.ndarray) -> tuple[int, int] | None:
+    """Height and width, if every image has the first one's proportions."""
+    proportions = sizes[:, 0] / sizes[:, 1]
+    if not np.allclose(proportions, proportions[0], rtol=_SAME_SHAPE):
+        return None
+    width, height = sizes[0].tolist()
+    return height, width
 
 
 def _as_exported(model: PathLike, backend: str | None, threads: int | None) -> Detector | None:
