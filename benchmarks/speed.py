@@ -42,14 +42,11 @@ class Bench:
 
     def ours(self, source: Path | str, target: str, precision: str, **options) -> Edgecal:
         """An export, made once."""
-        path = self.export_path(source, target, precision)
+        path = self.work / f"speed/{Path(source).stem}-{target}-{precision}.onnx"
         if not path.exists():
             images = self.data / "coco/fit.json"
             sdk.export(source, path, target=target, precision=precision, images=images, **options)
         return Edgecal(f"edgecal {target} {precision.upper()}", path)
-
-    def export_path(self, source: Path | str, target: str, precision: str) -> Path:
-        return self.work / f"speed/{Path(source).stem}-{target}-{precision}.onnx"
 
     def random_checkpoint(self, scale: str) -> Path:
         path = self.work / f"peers/random_{scale}.pt"
@@ -147,7 +144,9 @@ def large_vocabulary(bench: Bench) -> None:
 def random_export(bench: Bench, scale: str, size: int, target: str, precision: str) -> Edgecal:
     """Nothing can be fitted to random weights, so they carry the stand-in's tables."""
     source = peers.exported(bench.data, bench.random_checkpoint(scale), "onnx", size)
-    return bench.ours(source, target, precision, calibrator=unbound_tables(bench))
+    # Random weights magnify any rounding, so like the peer's, this INT8 takes every layer regardless.
+    options = {"int8_tolerance": np.inf} if precision == "int8" else {}
+    return bench.ours(source, target, precision, calibrator=unbound_tables(bench), **options)
 
 
 def unbound_tables(bench: Bench) -> Path:
@@ -202,18 +201,18 @@ def start_up(bench: Bench) -> None:
 
 
 def int8_export(bench: Bench) -> None:
-    """L's export is kept for the part l-640."""
+    """With the default tolerance. Random weights miss it at first, so L has every layer tried."""
     large = peers.exported(bench.data, bench.random_checkpoint("l"), "onnx")
     jobs = {
         "The stand-in, cpu": (bench.data / "models/world_n_coco80.onnx", "cpu"),
         "L, random weights, openvino": (large, "openvino"),
     }
-    rows, tables = [], unbound_tables(bench)
+    rows = []
     for title, (source, target) in () if bench.prepare_only else jobs.items():
-        command = [*EDGECAL, "export", source, "-o", bench.export_path(source, target, "int8")]
+        command = [*EDGECAL, "export", source, "-o", bench.work / "speed/timed.onnx"]
         command += ["--target", target, "--precision", "int8", "--images", bench.data / "coco/fit.json"]
         start = time.perf_counter()
-        process = subprocess.Popen([*command, "--calibrator", tables], stdout=subprocess.DEVNULL)
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"The INT8 export of {source} failed.")

@@ -15,8 +15,6 @@ from edgecal.runtime.formats.targets import Profile
 
 log = logging.getLogger("edgecal")
 
-# Of `Judge.error`. On the stand-in, the mAP lost at this error is within the noise of 450 images.
-TOLERANCE = 0.012
 _TRIAL_FRAMES = 16
 # With less of the work in INT8, FP16 serves as well on hardware that has it.
 _WORTHWHILE_SHARE = 0.65
@@ -30,8 +28,9 @@ def to_int8(
     with_scores: Callable[[onnx.ModelProto], onnx.ModelProto],
     frames: Sequence[Feeds],
     profile: Profile,
+    tolerance: float,
 ) -> tuple[onnx.ModelProto, str]:
-    """The body up to `ends` in INT8 as far as TOLERANCE allows, and a hash of its ranges."""
+    """The body up to `ends` in INT8 as far as `tolerance` allows, and a hash of its ranges."""
     trial_frames = frames[:: max(len(frames) // _TRIAL_FRAMES, 1)][:_TRIAL_FRAMES]
     body = smoothed(body, trial_frames)
     scored, body = with_scores(body), rebuild(body, outputs=ends)
@@ -40,7 +39,7 @@ def to_int8(
     if not work:
         raise EdgecalError("This network has no layer that INT8 could speed up. Use --precision fp32.")
     judge = Judge(quantiser, scored, trial_frames)
-    integer = choose_layers(work, judge.error, judge.errors_alone)
+    integer = choose_layers(work, judge.error, judge.errors_alone, tolerance)
     share = sum(work[name] for name in integer) / sum(work.values())
     if judge.score_mass < _LEAST_SCORE_MASS:
         log.warning(
@@ -50,7 +49,7 @@ def to_int8(
     if share < _WORTHWHILE_SHARE:
         log.warning(
             "Only %.0f%% of the network's work runs in INT8, since more would move its scores and boxes too "
-            "far. Expect little gain in speed; --precision fp16 may serve you better.",
+            "far. Expect little gain in speed; use --precision fp16, or raise --int8-tolerance.",
             100 * share,
         )
     return quantiser.apply(body, integer), quantiser.digest(integer)
@@ -60,16 +59,17 @@ def choose_layers(
     work: Mapping[str, float],
     error: Callable[[Sequence[str]], float],
     errors_alone: Callable[[], Mapping[str, float]],
+    tolerance: float,
 ) -> list[str]:
-    """The layers that do the least harm for their work, as many as keep `error` within TOLERANCE."""
-    if error(list(work)) <= TOLERANCE:
+    """The layers that do the least harm for their work, as many as keep `error` within `tolerance`."""
+    if error(list(work)) <= tolerance:
         return list(work)
     harm = errors_alone()
     ranked = sorted(work, key=lambda name: harm[name] / work[name])
     within, beyond = 0, len(ranked)
     while beyond - within > 1:
         middle = (within + beyond) // 2
-        if error(ranked[:middle]) <= TOLERANCE:
+        if error(ranked[:middle]) <= tolerance:
             within = middle
         else:
             beyond = middle

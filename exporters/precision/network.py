@@ -9,7 +9,7 @@ import onnx
 from edgecal.exporters.precision.fp16 import to_fp16
 from edgecal.exporters.precision.int8 import to_int8
 from edgecal.runtime.formats.spec import IMAGE
-from edgecal.runtime.formats.targets import Precision, Profile
+from edgecal.runtime.formats.targets import INT8_TOLERANCE, Precision, Profile
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Trial:
     """Letterboxed uint8 images, each with a batch axis."""
     feeds: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Values for every input but the image, such as live prompts."""
+    tolerance: float | None = None
+    """The largest error that INT8 may cause; by default INT8_TOLERANCE."""
 
 
 @dataclass(frozen=True)
@@ -37,5 +39,6 @@ def at_precision(body: onnx.ModelProto, precision: Precision, profile: Profile, 
     """Inputs and outputs stay float32 at every precision."""
     if precision == "int8":
         frames = [{IMAGE: frame, **trial.feeds} for frame in trial.frames]
-        return Network(*to_int8(body, trial.ends, trial.with_scores, frames, profile))
+        tolerance = INT8_TOLERANCE if trial.tolerance is None else trial.tolerance
+        return Network(*to_int8(body, trial.ends, trial.with_scores, frames, profile, tolerance))
     return Network(to_fp16(body) if precision == "fp16" else body)

@@ -48,3 +48,5 @@ PROFILES: dict[Target, Profile] = {
 }
 DEFAULT_TARGET: Target = "cpu"
 DEFAULT_PRECISION: Precision = "fp32"
+# How far INT8 may move scores and boxes. On the stand-in, the mAP lost at this error is within the noise.
+INT8_TOLERANCE = 0.012

@@ -5,7 +5,7 @@ import pytest
 
 from edgecal.exporters.graph.builder import Builder
 from edgecal.exporters.graph.editing import Index, runner
-from edgecal.exporters.precision.int8 import TOLERANCE, choose_layers
+from edgecal.exporters.precision.int8 import choose_layers
 from edgecal.exporters.precision.judge import Judge
 from edgecal.exporters.precision.network import Trial, at_precision
 from edgecal.exporters.precision.qdq import Quantiser
@@ -56,8 +56,9 @@ def transformer():
     return finished(graph, linear(x @ guide / 4.0, CLASSES, CLASSES))
 
 
-def lowered(model, precision, profile):
-    return at_precision(model, precision, profile, Trial([SCORES, BOXES], lambda x: x, FRAMES, PROMPTS)).model
+def lowered(model, precision, profile, tolerance=None):
+    trial = Trial([SCORES, BOXES], lambda x: x, FRAMES, PROMPTS, tolerance)
+    return at_precision(model, precision, profile, trial).model
 
 
 def integer_layers(model, op_type):
@@ -85,6 +86,7 @@ def test_int8_keeps_its_tolerance_and_says_when_that_leaves_little_gain(caplog):
     exact = convolutional(fragile=(1, 2, 3))
     assert score_gap(lowered(exact, "int8", PROFILES["cpu"]), exact) < 0.02
     assert "of the network's work runs in INT8" in caplog.text
+    assert all(integer_layers(lowered(exact, "int8", PROFILES["cpu"], tolerance=np.inf), "Conv"))
 
 
 def test_int8_says_when_the_images_show_nothing_to_judge_by(caplog):
@@ -94,9 +96,12 @@ def test_int8_says_when_the_images_show_nothing_to_judge_by(caplog):
 
 def test_layers_go_by_their_harm_for_their_work():
     work = {"large": 100.0, "small": 1.0, "harmless": 1.0}
-    harm = {"large": 0.8 * TOLERANCE, "small": 0.5 * TOLERANCE, "harmless": 0.0}
-    assert choose_layers(work, lambda names: sum(map(harm.get, names)), lambda: harm) == ["harmless", "large"]
-    assert choose_layers(work, lambda names: float(len(names)), lambda: harm) == []
+    harm = {"large": 0.8, "small": 0.5, "harmless": 0.0}
+    assert choose_layers(work, lambda names: sum(map(harm.get, names)), lambda: harm, 0.9) == [
+        "harmless",
+        "large",
+    ]
+    assert choose_layers(work, lambda names: float(len(names)), lambda: harm, 0.9) == []
 
 
 @every_target
