@@ -15,8 +15,6 @@ from edgecal.sdk.scoring.ranking import ranked_within_folds
 CALIBRATED = "calibrated"
 _DIGITS = {"working_count": 0, "brier": 3, "log_loss": 3}
 _UPPER_TAIL = 0.975
-# The bins' noise bounds an error on both sides at once.
-_NOISE_QUANTILE = 0.95
 
 
 class Estimate(NamedTuple):
@@ -69,7 +67,7 @@ class Comparison:
         draws = ours[metric] if theirs is None else ours[metric] - theirs[metric]
         if metric + NOISE in ours and draws.any():
             noise = ours[metric + NOISE] if theirs is None else _noise_of_difference(ours, theirs, metric)
-            margin = _over_draws(noise, quantile=_NOISE_QUANTILE)
+            margin = _over_draws(noise, quantile=_UPPER_TAIL)
         else:
             margin = ndtri(_UPPER_TAIL) * _over_draws(draws)
         unit = 1 if metric == "working_count" else 100
