@@ -100,7 +100,7 @@ def fit_tta(
     outputs.protect(data.files)
     if data.labels.answers is not None:
         raise EdgecalError(f"An ensemble needs labelled boxes, and {dataset} holds yes-or-no answers.")
-    spec = build_graph(model, replace(graph_options, precision=None)).spec
+    spec = build_graph(model, replace(graph_options, precision=None), outputs=outputs).spec
     sizes = _input_sizes(spec.identity.input_size, scales)
     paths = [output.with_suffix(f".{height}x{width}.onnx") for height, width in sizes]
     model_files = [ModelFiles.claim(outputs, path).with_reference(outputs, spec) for path in paths]
@@ -122,10 +122,8 @@ def fit_tta(
                 run, pick_options(CheckOptions, options), dataset=data, outputs=outputs, beside=output
             )
             calibrator, reports[path.name] = fit_boxes(run, fit_options)
-            files = replace(
-                files, model=staged(files.model), reference=files.reference and staged(files.reference)
-            )
-            write_model(exported, files, calibrator=calibrator, images=data.image_paths)
+            staged_files = {name: staged(file) for name, file in vars(files).items() if file is not None}
+            write_model(exported, ModelFiles(**staged_files), calibrator=calibrator, images=data.image_paths)
             runs.append(run)
             scores.append(_honest_scores(run, calibrator, reports[path.name]))
             digests[path.name] = tables_digest(calibrator.tables)

@@ -7,6 +7,7 @@ from support import DEMO_MODEL, as_rows, frame, pycocotools_figures, random_run,
 from edgecal import sdk
 from edgecal.runtime import EdgecalError, Ensemble
 from edgecal.runtime.calibration.tables import Tables
+from edgecal.sdk.commands import augmentation
 from edgecal.sdk.demo.scenes import write_scenes
 from edgecal.sdk.methods import METHODS, box_size
 from edgecal.sdk.methods.samples import Fitted
@@ -91,3 +92,25 @@ def test_test_time_augmentation(tmp_path, scenes):
             as_rows(ensemble(frame(), 0.1, classes=["star"])),
             as_rows(everything[everything.class_name == "star"]),
         )
+
+
+def test_a_failed_tta_leaves_earlier_files_alone(tmp_path, scenes, monkeypatch):
+    names = ("tta.json", "tta.128x128.onnx", "tta.128x128.run.npz", "tta.256x256.onnx", "tta.256x256.run.npz")
+    for name in names:
+        (tmp_path / name).write_text("earlier")
+
+    def fail(*arguments):
+        raise EdgecalError("The last step failed.")
+
+    monkeypatch.setattr(augmentation, "merge_scales", fail)
+    with pytest.raises(EdgecalError, match="last step"):
+        sdk.fit_tta(
+            DEMO_MODEL, scenes, tmp_path / "tta.json", scales=[0.5, 1], method="platt", overwrite=True
+        )
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(names, "earlier")
+
+
+def test_a_misspelt_keyword_is_a_type_error():
+    for call in (sdk.fit, sdk.evaluate):
+        with pytest.raises(TypeError, match="methd"):
+            call(random_run(0), methd="platt")
