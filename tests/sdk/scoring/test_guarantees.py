@@ -65,10 +65,10 @@ def test_a_pooled_promise_says_so():
 
 
 def test_a_refusal_says_how_many_more_images_would_do():
-    with pytest.raises(EdgecalError, match="cannot support a recall of 0.6 for 'class 0'") as refusal:
-        sdk.fit(random_run(1, 20), method="shared-platt", want_recall="class 0=0.6")
+    with pytest.raises(EdgecalError, match=r"cannot support a recall of 0\.7 for 'class 0'") as refusal:
+        sdk.fit(random_run(1, 20), method="shared-platt", want_recall="class 0=0.7")
     more = int(re.search(r"about (\d+) more images", str(refusal.value))[1])
-    assert sdk.fit(random_run(1, 2 * (20 + more)), method="shared-platt", want_recall="class 0=0.6")
+    assert sdk.fit(random_run(1, 2 * (20 + more)), method="shared-platt", want_recall="class 0=0.7")
     with pytest.raises(EdgecalError, match="more images are unlikely to help"):
         sdk.fit(random_run(1, 100), method="shared-platt", want_recall=0.999)
 
