@@ -115,7 +115,7 @@ def fit(
 
 @command
 @together(RUNS, RESULTS, CHECK, CALIBRATOR)
-@option("--model", "An exported model to run on the data set or footage given.", metavar="FILE")
+@option("--model", "A model to run on the data set or footage given.", metavar="FILE")
 @option(
     "--threshold",
     "Print each class's precision and recall here: 0.5, f1 or person=0.5,car=0.3.",

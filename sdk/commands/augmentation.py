@@ -97,7 +97,7 @@ def fit_tta(
     outputs = Outputs([model, dataset], overwrite)
     ensemble_file, label_options = outputs.claim(output, kinds.ENSEMBLE), pick_options(LabelOptions, options)
     data, graph_options = load_dataset(dataset, label_options), pick_options(GraphOptions, options)
-    outputs.protect(data.files)
+    outputs.protect([*data.files, label_options.class_map])
     if data.labels.answers is not None:
         raise EdgecalError(f"An ensemble needs labelled boxes, and {dataset} holds yes-or-no answers.")
     spec = build_graph(model, replace(graph_options, precision=None), outputs=outputs).spec

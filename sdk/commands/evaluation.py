@@ -1,13 +1,15 @@
 """Judging raw scores, a calibrator or every method: on labels, on answers, or by drift alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from zipfile import is_zipfile
 
 import numpy as np
 from typing_extensions import Unpack
 
+from edgecal.exporters.options import GraphOptions
 from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
 from edgecal.runtime.calibration.table_inputs import Threshold, class_thresholds
 from edgecal.runtime.calibration.tables import sigmoid
@@ -16,10 +18,9 @@ from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.common.keywords import check_keywords, pick_options
 from edgecal.runtime.common.outputs import Outputs
 from edgecal.runtime.common.reports import with_progress
-from edgecal.runtime.detector import Detector
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.run import Run, RunInfo
-from edgecal.sdk.commands.collection import collect
+from edgecal.sdk.commands.collection import collect, opened_model
 from edgecal.sdk.commands.fitting import checked_run, run_notes
 from edgecal.sdk.datasets import open_frames
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
@@ -65,7 +66,7 @@ def evaluate(
         runs: One or more runs from `collect`. With `model`, one data set, folder, video or stream.
         detections: A COCO results file, in place of runs.
         labels: The labels of `detections`.
-        model: An exported model or engine to run. It may also come first in `runs`.
+        model: A model to run. An .onnx or .engine file may also come first in `runs`.
         calibrator: The one to judge against the raw scores. With `model`, by default the model's own.
         threshold: Where to measure precision and recall: a number, a stored name or a mapping of classes.
         compare: Cross-validate every method, in place of judging a calibrator.
@@ -91,6 +92,7 @@ def evaluate(
     if model is None and paths and Path(paths[0]).suffix in _MODEL_SUFFIXES:
         model, *paths = paths
     if model is None:
+        _refuse_footage(paths)
         run = checked_run(runs, detections, labels, options, outputs, html)
     elif len(paths) != 1 or detections is not None or labels is not None:
         raise EdgecalError("With a model, name one data set, folder, video or stream to run it on.")
@@ -115,6 +117,15 @@ def evaluate(
     return result
 
 
+def _refuse_footage(paths: Sequence[PathLike]) -> None:
+    for path in map(Path, paths):
+        if path.suffix != ".npz" and (path.is_dir() or (path.is_file() and not is_zipfile(path))):
+            raise EdgecalError(
+                f"{path} is not a run. For a data set or footage, name the model first: "
+                "'edgecal evaluate MODEL FOOTAGE'. For a results file, use --detections and --labels."
+            )
+
+
 def _run_model(
     model: PathLike,
     dataset: PathLike,
@@ -124,10 +135,10 @@ def _run_model(
 ) -> tuple[Run, Calibrator | None]:
     """A run on all of a data set, or on frames spread over unlabelled footage; and the model's calibrator."""
     label_options = pick_options(LabelOptions, options)
-    with Detector(model, monitor=False) as detector:
-        source, data = open_frames(dataset, label_options)
+    source, data = open_frames(dataset, label_options)
+    outputs.protect([label_options.class_map, *source.files, *(data.files if data else ())])
+    with opened_model(model, (), None, None, GraphOptions(), outputs) as detector:
         if data is not None:
-            outputs.protect(data.files)
             run, checks = collect(detector, data, **vars(label_options)), pick_options(CheckOptions, options)
             return check_labels(
                 run, checks, dataset=data, outputs=outputs, beside=beside

@@ -112,10 +112,6 @@ class Fit:
         """What `--json` prints."""
         return self.report.data
 
-    @property
-    def held_out(self) -> Any:
-        return self.report
-
 
 def fit(
     runs: Runs = (),
@@ -175,6 +171,7 @@ def checked_run(
     elif detections is None or labels is None or runs:
         raise EdgecalError("Give either runs, or --detections together with --labels.")
     else:
+        outputs.protect([label_options.class_map])
         results = read_results(detections, labels, label_options)
         run, dataset = results.run, results.dataset
         outputs.protect(dataset.files)

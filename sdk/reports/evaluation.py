@@ -77,12 +77,6 @@ class Evaluation:
         )
 
     @property
-    def blocks(self) -> Any:
-        from edgecal.sdk.reports.rendering import render_findings
-
-        return render_findings(self)
-
-    @property
     def after(self) -> str | None:
         """The scoring that is set against the raw one: the calibrator's, or the default method's."""
         return next(iter(self.changes), None)

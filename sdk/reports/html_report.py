@@ -79,9 +79,7 @@ def write_evaluation(path: PathLike, result: Evaluation, notes: Sequence[str] = 
             [text.kinds_table(result), text.class_table(result)],
             folded=True,
         ),
-        Section(
-            "Specialist metrics", [text.specialist_table(result), Glossary(_SPECIALIST_TERMS)], folded=True
-        ),
+        Section("For specialists", [text.specialist_table(result), Glossary(_SPECIALIST_TERMS)], folded=True),
         Section("Inside the calibration", list(_inside(result)), folded=True),
     ]
     write_page(path, f"Calibration on {comparison.matcher.run.info.source}", blocks)
@@ -96,7 +94,10 @@ def _thresholds(result: Evaluation) -> Iterator[Block]:
     yield Glossary(_CLASS_TERMS)
     if result.cross_validated and result.calibrator:
         yield "The thresholds below were chosen on these images, so new images may do a little worse."
-    yield from (text.threshold_table(result, point) for point in result.operating_points)
+    first, *others = (text.threshold_table(result, point) for point in result.operating_points)
+    yield first
+    if others:
+        yield Section("The other stored thresholds", others, folded=True)
 
 
 def _inside(result: Evaluation) -> Iterator[Block]:
@@ -128,7 +129,3 @@ def _fitted_curves(comparison: Comparison, tables: Tables) -> Iterator[Block]:
             "How each feature of a box's surroundings (across) raises or lowers its score (up).",
             [plots.context_curve(tables, name) for name in tables.context],
         )
-
-
-def write_html(path: PathLike, result: Evaluation, tables: Tables, notes: Sequence[str]) -> None:
-    write_evaluation(path, result, notes)

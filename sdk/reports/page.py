@@ -64,9 +64,9 @@ img { max-width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #dde1e5; vertical-align: top }
 th:first-child, td:first-child { text-align: left; padding-left: 0;
-  overflow-wrap: anywhere; min-width: 5.6rem }
+  overflow-wrap: anywhere; min-width: 5.4rem }
 @media (max-width: 32rem) { table { width: 100%; font-size: 14px }
-  th, td { padding: .25rem 0 .25rem .35rem } }
+  th { font-size: 12px } th, td { padding: .25rem 0 .25rem .25rem } }
 """
 
 

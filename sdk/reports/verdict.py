@@ -40,10 +40,11 @@ def _about_eight_tenths(result: Evaluation) -> str:
 
     low, high = ABOUT_EIGHT_TENTHS
     opening, before = f"Of the boxes scored about 0.8 ({low} to {high})", result.about_eight_tenths[RAW]
+    ideal = f"True confidences would give about {'0.8' if result.correct == 'iou' else '80%'}."
     if not result.after:
-        return f"{opening}, {outcome(before)}."
+        return f"{opening}, {outcome(before)}. {ideal}"
     after = outcome(result.about_eight_tenths[result.after])
-    return f"{opening}, {outcome(before)} before calibration, and {after} after."
+    return f"{opening}, {outcome(before)} before calibration, and {after} after. {ideal}"
 
 
 def _average_gap(result: Evaluation) -> Iterator[str]:
