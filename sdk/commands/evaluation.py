@@ -172,24 +172,26 @@ def _evaluate_boxes(
         raise EdgecalError(f"{run.info.source} has no labelled objects, or no detections of their classes.")
     bound = None if calibrator is None else bound_to_run(calibrator, run, notes)
     points = _operating_points(threshold, run, bound)
+    seen = 0 if bound is None else images_seen(bound, run)
+    cautions = _cautions(seen, matcher.images)
     if compare:
         folds, methods = (
             CrossValidation(matcher, correctness),
             with_progress(METHODS, "Fitting", len(METHODS)),
         )
         comparison = folds.comparison({name: folds.scores(fitter(name)) for name in methods})
+        cautions = folds.cautions
     else:
         scores = {RAW: sigmoid(run.survivors.logit.astype(float))}
         if bound is not None:
             scores[CALIBRATED] = calibrated_scores(bound.tables, run.survivors)
         comparison = Comparison(matcher, correctness, scores, run.info.source)
-    seen = 0 if bound is None else images_seen(bound, run)
     return replace(
         Evaluation.of(comparison, bound, points),
         threshold_given=threshold is not None,
         cross_validated=compare,
         fitted_images=seen,
-        cautions=_cautions(seen, matcher.images),
+        cautions=cautions,
         notes=tuple(notes),
     )
 

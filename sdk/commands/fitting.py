@@ -203,7 +203,8 @@ def fit_boxes(run: Run, options: FitOptions) -> tuple[Calibrator, Evaluation]:
         thresholds[figure] = promised_thresholds(
             folds.matcher, scores, correctness.iou, figure, goal, options.guarantee, thresholds["f1"]
         )
-    fitted, cautions = fit_tables(folds.samples), (TRAINING_NOTE,) if options.training_images else ()
+    fitted = fit_tables(folds.samples)
+    cautions = (TRAINING_NOTE, *folds.cautions) if options.training_images else folds.cautions
     notes += fitted.notes
     origin = {"source": run.info.source, "images": matcher.images, "scenes": matcher.scene_count}
     calibrator = Calibrator(

@@ -31,15 +31,17 @@ class CrossValidation:
 
     def __init__(self, whole: Matcher, correctness: Correctness) -> None:
         self.samples, self.correctness = Samples.of(whole, correctness), correctness
-        _check_enough(self.samples, whole)
-        self._fold = image_folds(whole.scenes, FOLDS)
+        _check_enough(self.samples)
+        scenes = len(np.unique(self.samples.scene))
+        self.cautions = _few_scenes(scenes)
+        self._fold = _folds(whole, self.samples)
         if len(self.samples) > _ONE_FOLD_FROM:
             self.matcher = Matcher(select_images(whole.run, self._fold == 0))
             self.fold = self._fold[self._fold == 0]
             self.description = "setting a fifth of the scenes aside"
         else:
             self.matcher, self.fold = whole, self._fold
-            self.description = f"{FOLDS}-fold cross-validation"
+            self.description = f"{len(np.unique(self.fold))}-fold cross-validation"
         self.raw = sigmoid(self.matcher.run.survivors.logit.astype(float))
 
     def scores(self, fit: Callable[[Samples], Fitted]) -> np.ndarray:
@@ -78,7 +80,7 @@ class CrossValidation:
         )
 
 
-def _check_enough(samples: Samples, matcher: Matcher) -> None:
+def _check_enough(samples: Samples) -> None:
     images, correct = np.unique(samples.image), np.count_nonzero(samples.outcome)
     if len(images) < LEAST_IMAGES or correct < LEAST_CORRECT:
         raise EdgecalError(
@@ -86,10 +88,26 @@ def _check_enough(samples: Samples, matcher: Matcher) -> None:
             f"detections; got {len(images)} and {correct}. "
             "Label more images, or check that the labels' classes and boxes are right."
         )
-    scenes = len(np.unique(matcher.scenes[images]))
-    if scenes < FOLDS:
-        raise EdgecalError(
-            f"These {len(images)} images are near-duplicates of each other: they show {scenes} distinct "
-            f"scene{'' if scenes == 1 else 's'}, and checking a fit takes at least {FOLDS}. "
-            "Label frames that lie further apart in time."
-        )
+
+
+def _folds(matcher: Matcher, samples: Samples) -> np.ndarray:
+    """Each image's fold. One scene can only be split by image."""
+    sampled = np.isin(matcher.scenes, samples.scene)
+    one_scene = len(np.unique(matcher.scenes[sampled])) == 1
+    units = np.arange(matcher.images) if one_scene else matcher.scenes
+    # Scenes with nothing to fit on are dealt apart, so that they cannot leave a fit with no data.
+    fold = np.zeros(matcher.images, int)
+    for part in (sampled, ~sampled):
+        fold[part] = image_folds(units[part], FOLDS)
+    return fold
+
+
+def _few_scenes(scenes: int) -> tuple[str, ...]:
+    if scenes >= FOLDS:
+        return ()
+    if scenes > 1:
+        return (f"Only {scenes} distinct scenes went into this fit, which is too few to trust it on others.",)
+    return (
+        "All of these images are near-duplicates of one scene, so the held-out ones are nothing new. "
+        "These figures flatter the fit, and say nothing of any other scene.",
+    )

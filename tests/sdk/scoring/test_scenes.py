@@ -7,6 +7,7 @@ from support import frame, random_run
 
 from edgecal import sdk
 from edgecal.runtime import EdgecalError
+from edgecal.sdk.reports.rendering import render_findings
 from edgecal.sdk.runs.joining import join_runs, select_images
 from edgecal.sdk.runs.results import read_results
 from edgecal.sdk.scoring.matching import Correctness, Matcher
@@ -103,6 +104,11 @@ def test_copies_add_no_evidence():
         sdk.fit(video, method="shared-platt", want_precision=0.93)
 
 
-def test_too_few_scenes_are_refused():
-    with pytest.raises(EdgecalError, match="3 distinct scenes"):
-        sdk.fit(filmed(random_run(0, 3), 20))
+@pytest.mark.parametrize(("scenes", "caution"), [(1, "nothing new"), (2, "Only 2 distinct scenes")])
+def test_a_fit_on_few_scenes_says_so_first_and_promises_nothing(scenes, caution):
+    video = filmed(random_run(0, scenes), 12)
+    report = sdk.fit(video).report
+    assert caution in render_findings(report)[0]
+    assert (report.data["figures"]["raw"]["brier"]["margin"] is None) == (scenes == 1)
+    with pytest.raises(EdgecalError, match="cannot support"):
+        sdk.fit(video, method="shared-platt", want_recall=0.5)
