@@ -122,14 +122,6 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     """What was worth telling when the data set was read, for people."""
     calibrator: Calibrator | None = None
     """The model's calibrator, from which a fit to answers starts. Only a run with answers keeps it."""
-    notes: dict[str, Any] = {}
-
-    def __post_init__(self) -> None:
-        typed = {name: getattr(self, name) or self.notes.get(name) for name in _Notes.__struct_fields__}
-        typed["messages"] = tuple(typed["messages"] or ())
-        for name, value in typed.items():
-            msgspec.structs.force_setattr(self, name, value)
-        msgspec.structs.force_setattr(self, "notes", {k: x for k, x in typed.items() if x is not None})
 
 
 class _Notes(msgspec.Struct):

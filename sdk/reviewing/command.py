@@ -19,7 +19,7 @@ from edgecal.runtime.detector import Detector
 from edgecal.runtime.errors import EdgecalError, needs_extra
 from edgecal.sdk.reviewing import settings
 from edgecal.sdk.reviewing.answers import ANSWERS, AnswersFile
-from edgecal.sdk.reviewing.footage import Footage, Scan, named_classes, open_footage, opened_model
+from edgecal.sdk.reviewing.footage import Footage, named_classes, opened_scan
 from edgecal.sdk.reviewing.model.evidence import LEAST_ANSWERS
 from edgecal.sdk.reviewing.questions import MORE_ANSWERS, Certainty, Question
 from edgecal.sdk.reviewing.session import Session, frames_folder
@@ -99,15 +99,11 @@ def review(
     file = outputs.claim(output, ANSWERS)
     if is_stream(file.path) or file.path.suffix.lower() != ".json":
         raise EdgecalError(f"The answers file is read again as a data set, so name a .json file, not {file}.")
-    footage = open_footage(source, outputs)
-    with opened_model(model, backend, threads) as detector:
-        eligible = named_classes(detector, classes)
+    with opened_scan(model, source, outputs, backend, threads) as scan:
+        eligible = named_classes(scan.detector, classes)
         with _sole_use(frames_folder(file.path)):
-            stored = _resumed(file, footage.name, overwrite)
-            session, scan = (
-                Session(detector, stored, file, eligible, questions, seed),
-                Scan(detector, footage),
-            )
+            stored = _resumed(file, scan.source.name, overwrite)
+            session = Session(scan, stored, file, eligible, questions, seed)
             named = "MODEL" if isinstance(model, Detector) else str(model)
             next_command = shlex.join(
                 ["edgecal", "calibrate", named, str(file), "-o", _calibrated_name(named)]
@@ -116,10 +112,10 @@ def review(
                 if answer is None:
                     with needs_extra("serve", "The review page"):
                         from edgecal.sdk.reviewing.page.server import serve_page
-                    scanning = session.scan(scan, frames, eagerly=True)
+                    scanning = session.scan(frames, eagerly=True)
                     serve_page(session, scanning, next_command, host, port, token, open_browser)
                 else:
-                    for _ in with_progress(session.scan(scan, frames, eagerly=False), "Scanning", frames):
+                    for _ in with_progress(session.scan(frames, eagerly=False), "Scanning", frames):
                         pass
                     _ask(session, answer)
             finally:

@@ -6,24 +6,26 @@ import re
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import cv2
 import numpy as np
 
+from edgecal.exporters.options import GraphOptions
 from edgecal.runtime.adaptation.statistics import frame_appearance
 from edgecal.runtime.common.files import PathLike, read_bytes
 from edgecal.runtime.common.outputs import Outputs
 from edgecal.runtime.detector import Detector
-from edgecal.runtime.errors import EdgecalError
+from edgecal.runtime.errors import EdgecalError, UnreadableImage
 from edgecal.runtime.formats.identity import class_mask, is_padding
 from edgecal.runtime.formats.run import Run, RunInfo
 from edgecal.runtime.frames.images import Frame, decode_image, load_picture
 from edgecal.runtime.frames.sources import Frames, Source, SourceFrame, Video, open_source
 from edgecal.runtime.inference.boxes import paired_iou
+from edgecal.sdk.commands.collection import opened_model
 from edgecal.sdk.datasets import open_frames
 from edgecal.sdk.datasets.options import LabelOptions
 
@@ -33,43 +35,41 @@ Footage = PathLike | int | Iterable[Frame] | Source
 COPY_IOU, SAME_VIEW = 0.75, 0.92
 # A frame is new if a box with this raw logit (a score of 0.2) has no copy in the frames most like it.
 _NOTABLE_LOGIT, _LIKEST_FRAMES = -1.4, 8
-_READS_PER_FRAME = 4
+_READS_PER_FRAME, _FRAMES_FOR_SHAPE = 4, 12
 _LIVE_SECONDS_APART = 0.5
 # A video of unknown length cannot be sought in, so it is read through at this step.
 _FRAMES_APART = 10
 _JPEG_QUALITY = 95
 
 
-def open_footage(source: Footage, outputs: Outputs) -> Source:
-    """A data set's labels are read only for its list of images. No output may replace what is read."""
-    if not isinstance(source, str | os.PathLike):
-        frames = open_source(source)
-    else:
-        frames, data = open_frames(source, LabelOptions(), need_labels=False)
-        outputs.protect(data.files if data else ())
-    outputs.protect(frames.files)
-    return frames
-
-
 @contextmanager
-def opened_model(model: PathLike | Detector, backend: str | None, threads: int | None) -> Iterator[Detector]:
-    # `evaluate` takes frames from this module too, and `collection` is of no use to it.
-    from edgecal.exporters.options import GraphOptions
-    from edgecal.sdk.commands import collection
-
+def opened_scan(
+    model: PathLike | Detector, footage: Footage, outputs: Outputs, backend: str | None, threads: int | None
+) -> Iterator["Scan"]:
+    """A data set's labels are read only for its list of images. No output may replace what is read."""
+    if isinstance(footage, str | os.PathLike):
+        source, data = open_frames(footage, LabelOptions(), need_labels=False)
+        outputs.protect(data.files if data else ())
+    else:
+        source = open_source(footage)
+    outputs.protect(source.files)
+    frames = spread_frames(source)
+    first, sizes = list(islice(frames, _FRAMES_FOR_SHAPE if source.files[1:] else 1)), []
+    for item in first:
+        with suppress(UnreadableImage):
+            sizes.append(load_picture(item.frame, enough=1).size)
     with ExitStack() as stack:
         try:
-            detector = stack.enter_context(
-                collection.opened_model(model, (), backend, threads, GraphOptions())
-            )
+            # A source model gets the input size that `calibrate` will give it for these frames.
+            shapes = np.array(sizes) if sizes else None  # noqa: F841
+            opening = opened_model(model, (), backend, threads, GraphOptions(), outputs)  # SHAPES
+            detector = stack.enter_context(opening)
         except EdgecalError as error:
             if "--classes" not in str(error):
                 raise
             # Here that option picks among the prompts, and cannot name them.
-            raise EdgecalError(
-                f"{error} Do that with 'edgecal export', and use the exported model here."
-            ) from error
-        yield detector
+            raise EdgecalError(f"{error} Do that with 'edgecal export', and use its model here.") from error
+        yield Scan(detector, source, chain(first, frames))
 
 
 def named_classes(detector: Detector, classes: Iterable[str] | None) -> np.ndarray:
@@ -156,8 +156,8 @@ def as_jpeg(pixels: np.ndarray, quality: int = _JPEG_QUALITY) -> bytes:
 class Scan:
     """Reads footage for frames that show something which the frames so far do not."""
 
-    def __init__(self, detector: Detector, source: Source) -> None:
-        self._detector, self._source = detector, source
+    def __init__(self, detector: Detector, source: Source, frames: Iterator[SourceFrame]) -> None:
+        self.detector, self.source, self._frames = detector, source, frames
         self._kept: list[Run] = []
         self._looks: list[np.ndarray] = []
         self._repeats, self._unreadable = 0, list[str]()
@@ -171,20 +171,20 @@ class Scan:
 
     def remember(self, still: Still) -> Run:
         """Count a frame from an earlier scan as kept."""
-        return self._keep(still.observe(self._detector))
+        return self._keep(still.observe(self.detector))
 
     def new_frames(self, wanted: int, stopping: threading.Event | None = None) -> Iterator[tuple[Still, Run]]:
         """Gives up once it has read several times as many as are `wanted` in all."""
-        known = set() if self._source.live else {str(frame.image_names[0]) for frame in self._kept}
-        for item in islice(spread_frames(self._source), _READS_PER_FRAME * wanted):
+        known = set() if self.source.live else {str(frame.image_names[0]) for frame in self._kept}
+        for item in islice(self._frames, _READS_PER_FRAME * wanted):
             if stopping is not None and stopping.is_set():
                 return
             if item.name in known:
                 continue
             try:
                 still = Still.of(item)
-                observed = still.observe(self._detector)
-            except EdgecalError as error:
+                observed = still.observe(self.detector)
+            except UnreadableImage as error:
                 self._unreadable.append(str(error))
                 continue
             if self._is_repeat(observed):
@@ -193,7 +193,7 @@ class Scan:
                 yield still, self._keep(observed)
         if not self._kept:
             raise EdgecalError(
-                f"{self._source.name} gave no frame that can be read. {''.join(self._unreadable[:1])}"
+                f"{self.source.name} gave no frame that can be read. {''.join(self._unreadable[:1])}"
             )
 
     def _keep(self, frame: Run) -> Run:

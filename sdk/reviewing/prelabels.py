@@ -23,15 +23,7 @@ from edgecal.runtime.detector import Detector
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.frames.images import Picture, decode_image
 from edgecal.sdk.reviewing import settings
-from edgecal.sdk.reviewing.footage import (
-    Footage,
-    Scan,
-    Still,
-    as_jpeg,
-    named_classes,
-    open_footage,
-    opened_model,
-)
+from edgecal.sdk.reviewing.footage import Footage, Still, as_jpeg, named_classes, opened_scan
 
 MARK = "Prelabels by edgecal"
 _COCO, _ZIP = "annotations/instances_default.json", "cvat.zip"
@@ -113,10 +105,10 @@ def prelabel(
         raise EdgecalError(f"Expected at least 1 frame; got {frames}.")
     folder, outputs = Path(output), Outputs([model, source], overwrite)
     files = {name: outputs.claim(folder / name, kind) for name, kind in _KINDS.items()}
-    footage, picked = open_footage(source, outputs), []
-    with opened_model(model, backend, threads) as detector:
+    picked = []
+    with opened_scan(model, source, outputs, backend, threads) as scan:
+        detector = scan.detector
         names = np.array(detector.class_names)[named_classes(detector, classes)].tolist()
-        scan = Scan(detector, footage)
         for still, _ in with_progress(islice(scan.new_frames(frames), frames), "Picking frames", frames):
             picture = decode_image(still.content, still.name)
             found = detector(picture, threshold, classes=names, one_label=True)
@@ -135,7 +127,7 @@ def prelabel(
     files[_COCO].write(coco)
     files[_TASKS].write(msgspec.json.encode([_task(frame) for frame in picked]))
     files[_INTERFACE].write(_interface(names))
-    notes = [f"{footage.name} gave only {len(picked)} distinct frames."] if len(picked) < frames else []
+    notes = [f"{scan.source.name} gave only {len(picked)} distinct frames."] if len(picked) < frames else []
     keys = ("coco", "cvat", "label_studio_tasks", "label_studio_interface")
     written = dict(zip(keys, map(str, files.values()), strict=True))
     boxes = sum(len(frame.found) for frame in picked)

@@ -17,7 +17,9 @@ from edgecal.sdk.scoring.scenes import scene_index
 # A box is a candidate from this confidence on. A prompt that scores low keeps its best boxes anyway.
 _LOWEST_CONFIDENCE, _ALWAYS_CANDIDATES = 0.01, 500
 # Its chance goes with p^a (1 - p)^b: an answer says most where p is middling, and matters where p is high.
-_CONFIDENCE_POWER, _DOUBT_POWER = 2.2, 1.0
+_CONFIDENCE_POWER, _DOUBT_POWER = 2.3, 1.0
+# At first p may be far too low, so a starts here. It is halfway up after this many answers.
+_FIRST_POWER, _HALFWAY_ANSWERS = 1.3, 25
 # No confident box is out of reach, or the report could say nothing of such boxes.
 _LEAST_DOUBT = 0.04
 # 0 asks about a class in proportion to its boxes, and 1 about all classes alike.
@@ -117,7 +119,8 @@ class Chooser:
         terms = self._candidates.terms[places[sure]]
         self._belief, self._answers = learn(terms, answers[sure] == YES, self._classes), len(terms)
         self._confidence = sigmoid(self._belief.logits(self._candidates.terms))
-        interest = np.maximum(self._confidence, self._least_confidence) ** _CONFIDENCE_POWER
+        power = np.average([_FIRST_POWER, _CONFIDENCE_POWER], weights=[_HALFWAY_ANSWERS, self._answers])
+        interest = np.maximum(self._confidence, self._least_confidence) ** power
         interest *= np.maximum(1 - self._confidence, _LEAST_DOUBT) ** _DOUBT_POWER
         class_interest = np.bincount(self._class_id, interest, self._classes)
         asked = np.bincount(self._class_id[places], minlength=self._classes)

@@ -11,7 +11,6 @@ import numpy as np
 
 from edgecal.runtime.common.files import read_bytes
 from edgecal.runtime.common.outputs import Output
-from edgecal.runtime.detector import Detector
 from edgecal.runtime.formats.identity import name_key
 from edgecal.runtime.formats.run import Answers, Run
 from edgecal.sdk.reviewing.answers import Answer, AnswersFile, Corners, Scope, StoredFrame, detector_digest
@@ -41,7 +40,7 @@ class Session:
 
     def __init__(
         self,
-        detector: Detector,
+        scan: Scan,
         stored: AnswersFile,
         output: Output,
         eligible: np.ndarray,
@@ -51,7 +50,7 @@ class Session:
         """`eligible` marks the classes to ask about, until `wanted` such questions are answered."""
         self.stored, self.wanted = stored, wanted
         self.scanning, self.stopped_early = True, False
-        self._detector, self._output, self._eligible = detector, output, eligible
+        self._scan, self._output, self._eligible, detector = scan, output, eligible, scan.detector
         names = tuple(name for name, asked in zip(detector.class_names, eligible, strict=True) if asked)
         scope = Scope(detector_digest(detector.spec.identity), names)
         if scope not in stored.scopes:
@@ -77,7 +76,7 @@ class Session:
     def picture(self, frame: int) -> Path:
         return self._output.path.parent / self.stored.frames[frame].file
 
-    def scan(self, scan: Scan, frames: int, eagerly: bool) -> Iterator[None]:
+    def scan(self, frames: int, eagerly: bool) -> Iterator[None]:
         """Run the model on the file's frames, then on new ones up to `frames`, yielding after each.
 
         With `eagerly`, questions can be drawn from the frames so far.
@@ -85,7 +84,7 @@ class Session:
         seen: list[Run] = []
         due = _FIRST_FRAMES
         try:
-            for observed in self._observed(scan, frames):
+            for observed in self._observed(frames):
                 seen.append(observed)
                 if eagerly and len(seen) >= due:
                     self._gather(seen)
@@ -151,14 +150,14 @@ class Session:
         msgspec.structs.replace(self.stored, answers=answers).save(self._output)
         self.stored.answers = answers
 
-    def _observed(self, scan: Scan, frames: int) -> Iterator[Run]:
+    def _observed(self, frames: int) -> Iterator[Run]:
         for number, frame in enumerate(list(self.stored.frames)):
             if self._stopping.is_set():
                 return
             path = self.picture(number)
-            yield scan.remember(Still(frame.name, read_bytes(path, "reviewed frame"), path.suffix))
+            yield self._scan.remember(Still(frame.name, read_bytes(path, "reviewed frame"), path.suffix))
         room = max(frames - len(self.stored.frames), 0)
-        for still, observed in islice(scan.new_frames(frames, self._stopping), room):
+        for still, observed in islice(self._scan.new_frames(frames, self._stopping), room):
             file = f"{frames_folder(self._output.path).name}/{still.file_name}"
             # The name holds a digest of the content, so a file that has it is this very picture.
             if not (path := self._output.path.parent / file).exists():
@@ -171,7 +170,7 @@ class Session:
         if not any(len(frame.survivors) for frame in seen):
             return
         run = join_runs(seen)
-        prior = Prior.of(self._detector.calibrator, run, self.stored.answer_table(self.stored.answers))
+        prior = Prior.of(self._scan.detector.calibrator, run, self.stored.answer_table(self.stored.answers))
         chooser = Chooser(Candidates.of(run, starts_for(run, prior, self._eligible)[0], self._eligible))
         with self._lock:
             asked = self._among_frames([*self.stored.answers, *(item.answer for item in self._pending)], run)

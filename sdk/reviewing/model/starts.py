@@ -21,6 +21,8 @@ _CLASS_SPREAD, _NEW_CLASS_SPREAD = 0.35, 0.7
 _CONTEXT_SCALE_SPREAD, _CONTEXT_TILT_SPREAD = 0.15, 0.2
 # The general terms came from other detectors, so they count for a little less than they did there.
 _GENERAL_SHARE = 0.9
+# The context curves together may add what they add to this share of the boxes, and no more.
+_UNDER_LIMIT = 0.995
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,11 @@ def general_start(found: Survivors, classes: int) -> Start:
     traits = general.class_statistics(found, classes)
     traits -= interest @ traits[found.class_id[rows]]
     spread, every = np.full(classes, _CLASS_SPREAD), np.ones(classes, bool)
-    return Start("general", Tables(context=curves), traits, spread, every, (scaling, *tilts))
+    offsets = Tables(context=curves).evidence(
+        np.zeros(len(rows)), {x: found.context[x][rows] for x in curves}
+    )
+    tables = Tables(context=curves, context_limit=round(max(float(np.quantile(offsets, _UNDER_LIMIT)), 0), 4))
+    return Start("general", tables, traits, spread, every, (scaling, *tilts))
 
 
 def _calibrator_start(tables: Tables, new: np.ndarray, changeable: np.ndarray, found: Survivors) -> Start:

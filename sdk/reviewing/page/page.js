@@ -10,7 +10,9 @@ const sent = new Set();
 // By question number: null while its two pictures load, then their addresses.
 const pictures = new Map();
 // Requests that change or read the state go one after another, so that they arrive in order.
-let line = Promise.resolve(), waitingInLine = 0;
+let line = Promise.resolve();
+// Until an undo is through, the question on the screen is not the next one.
+let undoing = 0;
 
 class Refusal extends Error {}
 
@@ -31,7 +33,6 @@ function report(error) {
 }
 
 function send(path, body) {
-  waitingInLine += 1;
   line = line.then(async () => {
     let failed = false;
     try {
@@ -46,7 +47,7 @@ function send(path, body) {
       $("error").dataset.passing = body === undefined ? "yes" : "";
     }
     sent.delete(body?.question);
-    waitingInLine -= 1;
+    if (path === "undo") undoing -= 1;
     clearTimeout(timer);
     const isIdle = state?.scanning && (state.questions.length < 2 || !state.certainty);
     if (!ended && !locked && (failed || isIdle)) {
@@ -159,11 +160,16 @@ function render() {
 }
 
 function answer(correct) {
-  if (shownNumber === null) return;
+  if (shownNumber === null || undoing) return;
   const question = shownNumber;
   sent.add(question);
   send("answer", { question, correct });
   render();
+}
+
+function undo() {
+  undoing += 1;
+  send("undo", {});
 }
 
 function finish() {
@@ -196,7 +202,7 @@ function drawExamples() {
 
 const actions = {
   yes: () => answer(true), no: () => answer(false), unsure: () => answer(null),
-  undo: () => send("undo", {}), more: () => send("more", {}),
+  undo, more: () => send("more", {}),
   explain: () => $("help").showModal(), finish, close: finish,
 };
 const keys = {
