@@ -1,8 +1,8 @@
 """Count what the TensorRT tail asks of a GPU: nodes, TopKs and bytes. It needs no GPU, and times nothing.
 
 A node moves the bytes that it reads and writes, except that a view moves none and a Gather or Slice
-reads only what it gives. The fused count also leaves out the tensors inside a chain of elementwise
-nodes, which TensorRT makes into one kernel. Nodes that depend on constants alone are left out.
+reads only what it gives. The fused count also leaves out tensors that only elementwise nodes write and
+read, since TensorRT joins such nodes into one kernel. Nodes that depend on constants alone are left out.
 """
 
 import argparse
@@ -63,11 +63,8 @@ def count(path: Path) -> Counter[str]:
     for node in nodes:
         for name in set(node.input):
             readers[name].append(node.op_type)
-    inside_a_kernel = {
-        node.output[0]
-        for node in nodes
-        if node.op_type in ELEMENTWISE and readers[node.output[0]] in ([name] for name in ELEMENTWISE)
-    }
+    made = [node.output[0] for node in nodes if node.op_type in ELEMENTWISE]
+    inside_a_kernel = {name for name in made if set(readers[name]) <= ELEMENTWISE}
     totals = Counter({"nodes": len(nodes), "TopKs": sum(node.op_type == "TopK" for node in nodes)})
     for node in nodes:
         totals["intermediates"] += sum(sizes[name] for name in node.output)

@@ -14,6 +14,7 @@ from edgecal.runtime.adaptation.regressor import Adaptation
 from edgecal.runtime.backends import Backend, open_backend
 from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
 from edgecal.runtime.calibration.table_inputs import RESIDUAL, TEMPERATURE, Threshold, class_thresholds
+from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.detections import Detections
 from edgecal.runtime.errors import EdgecalError
@@ -27,7 +28,7 @@ from edgecal.runtime.inference.promises import warn_of_pooled_promise
 from edgecal.runtime.inference.runner import FrameResult, Runner
 
 if TYPE_CHECKING:
-    from edgecal.runtime.frames.sources import Source
+    from edgecal.runtime.frames.sources import AnySource
     from edgecal.runtime.frames.streaming import StreamResult
     from edgecal.runtime.prompts.switching import AnyPrompts, PromptBook
 
@@ -175,16 +176,35 @@ class Detector:
 
     def stream(
         self,
-        source: "PathLike | int | Iterable[Frame] | Source",
+        source: "AnySource",
         threshold: Threshold = None,
         *,
         classes: Iterable[str] | None = None,
         one_label: bool = False,
+        reconnect: float = defaults.RECONNECT_SECONDS,
     ) -> "Generator[StreamResult, None, None]":
-        """Detect in each frame of a folder, video, camera, URL or iterable, decoding the next meanwhile."""
-        from edgecal.runtime.frames.streaming import stream
+        """Detect in each frame of a source, preparing the next frames meanwhile.
 
-        return stream(source, self.prepare_ahead, self, threshold, classes, one_label)
+        Args:
+            source: A folder, video, camera, URL or iterable of frames, or a list of several sources.
+            threshold: As for one frame, and so are `classes` and `one_label`.
+            reconnect: For how many seconds to try to reach a live source that has dropped.
+
+        Returns:
+            One result per frame, with its source and timestamp.
+
+        Raises:
+            EdgecalError: The source cannot be opened, is cut short, or stays away too long.
+        """
+        from edgecal.runtime.frames.sources import open_source
+        from edgecal.runtime.inference.streams import stream_results
+
+        wanted = as_names(classes)
+
+        def detect(frames: list[Letterboxed], names: list[str | None]) -> list[Detections]:
+            return self(frames, threshold, classes=wanted, one_label=one_label, source=names)
+
+        yield from stream_results(open_source(source, reconnect), self.prepare_ahead, detect, self.spec.batch)
 
     def drift(self, source: str | None = None) -> Drift:
         """Whether a source's recent frames look like the calibration data; by default, the worst one's."""

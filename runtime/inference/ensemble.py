@@ -13,16 +13,18 @@ from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.calibration.context import ContextReader
 from edgecal.runtime.calibration.table_inputs import Threshold, class_thresholds
 from edgecal.runtime.calibration.tables import logit, sigmoid
+from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike, decode_versioned, read_text
 from edgecal.runtime.detections import Detections
 from edgecal.runtime.detector import Detector
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import Budget, as_names
 from edgecal.runtime.frames.images import Frame, Picture, load_picture
-from edgecal.runtime.frames.sources import Source
-from edgecal.runtime.frames.streaming import StreamResult, stream
+from edgecal.runtime.frames.sources import AnySource, open_source
+from edgecal.runtime.frames.streaming import StreamResult
 from edgecal.runtime.inference.boxes import greedy_nms
 from edgecal.runtime.inference.promises import warn_of_pooled_promise
+from edgecal.runtime.inference.streams import stream_results
 
 VERSION = 1
 
@@ -103,14 +105,20 @@ class Ensemble:
 
     def stream(
         self,
-        source: PathLike | int | Iterable[Frame] | Source,
+        source: AnySource,
         threshold: Threshold = None,
         *,
         classes: Iterable[str] | None = None,
         one_label: bool = False,
+        reconnect: float = defaults.RECONNECT_SECONDS,
     ) -> Generator[StreamResult, None, None]:
         """As `Detector.stream`."""
-        return stream(source, self._decode, self, threshold, classes, one_label)
+        wanted = as_names(classes)
+
+        def detect(pictures: list[Picture], _: object) -> list[Detections]:
+            return [self(picture, threshold, classes=wanted, one_label=one_label) for picture in pictures]
+
+        yield from stream_results(open_source(source, reconnect), self._decode, detect)
 
     def __enter__(self) -> "Ensemble":
         return self

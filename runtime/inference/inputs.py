@@ -34,8 +34,7 @@ def input_values(spec: ModelSpec, threshold: Threshold, frame_size: tuple[int, i
     values = vocabulary_inputs(spec)
     thresholds = class_thresholds(threshold, spec.identity.vocabulary, spec.calibrator)
     frame = frame_inputs(spec, Placement.of(width, height, spec.identity))
-    # A frozen batch shares one frame's constants.
-    frames = [frame for _ in range(1 if spec.frozen else spec.batch)]
+    frames = [frame for _ in range(spec.batch)]
     return values | threshold_inputs(spec, values, thresholds) | batch_inputs(frames)
 
 
