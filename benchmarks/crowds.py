@@ -29,8 +29,10 @@ class Counting:
 def crowd(data: Path) -> np.ndarray:
     """Tiled with the largest standing people of the test images."""
     labels = json.loads((data / "coco/test.json").read_text())
-    files = {image["id"]: next((data / "coco").rglob(Path(image["file_name"]).name)) for image in labels["images"]}
-    people = [x for x in labels["annotations"] if x["category_id"] == 1 and 2.2 < x["bbox"][3] / x["bbox"][2] < 3]
+    files = {image["id"]: data / "coco/images" / image["file_name"] for image in labels["images"]}
+    people = [
+        x for x in labels["annotations"] if x["category_id"] == 1 and 2.2 < x["bbox"][3] / x["bbox"][2] < 3
+    ]
     tiles = []
     for person in sorted(people, key=lambda x: -x["area"])[:10]:
         left, top, width, height = map(int, person["bbox"])
@@ -61,9 +63,13 @@ def main() -> None:
     detector = Detector(backend)
     for image in json.loads((options.data / "coco/test.json").read_text())["images"]:
         backend.runs = 0
-        cut += detector(next((options.data / "coco").rglob(Path(image["file_name"]).name))).truncated
+        cut += detector(options.data / "coco/images" / image["file_name"]).truncated
         frames, again = frames + 1, again + (backend.runs > 1)
-    print_table("Ordinary frames, on the tensorrt target", ["Frames", "Run again", "`truncated`"], [[frames, again, cut]])
+    print_table(
+        "Ordinary frames, on the tensorrt target",
+        ["Frames", "Run again", "`truncated`"],
+        [[frames, again, cut]],
+    )
 
 
 if __name__ == "__main__":

@@ -62,7 +62,9 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=41, help="for the stand-in; OWL-ViT gets a quarter")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    frames = [cv2.imread(str(path)) for path in sorted((options.data / "coco").rglob("*.jpg"))[: options.frames]]
+    frames = [
+        cv2.imread(str(path)) for path in sorted((options.data / "coco").rglob("*.jpg"))[: options.frames]
+    ]
     rows = []
     for count in (32, 80, 1203):
         fixed, live, prompts = stand_in(options.data, options.work, count)
@@ -75,7 +77,14 @@ def main() -> None:
     rows.append(compared("OWL-ViT", Detector(fixed), detector, frames[: len(frames) // 4 + 1]))
 
     print_machine()
-    header = ["Model", "Prompts", "Fixed, ms", "Live costs", "Largest gap in score", "Switch to known ones, ms"]
+    header = [
+        "Model",
+        "Prompts",
+        "Fixed, ms",
+        "Live costs",
+        "Largest gap in score",
+        "Switch to known ones, ms",
+    ]
     print_table("A frame", header, rows)
     header = ["3 words, with opening the encoder", "4 more", "76 more"]
     print_table("A switch to new words, in seconds", header, [[f"{x:.2f}" for x in (first, later, many)]])

@@ -1,5 +1,7 @@
 """Candidates with fixed shapes, for TensorRT: the best pairs, or in a crowd those that the host names."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from edgecal.exporters.graph.builder import Value
@@ -22,13 +24,14 @@ _MOST_SEARCHED_AT_ONCE = 2 * BLOCK
 def fixed_candidates(table: ScoreTable, budget: Budget) -> Candidates:
     """Exactly `budget.candidates` rows."""
     graph = table.scores.graph
+    table = replace(table, scores=table.to_logits(table.scores), are_logits=True)
     graph.output(PAIR_SCORES, table.scores.unsqueeze(0), (1, table.anchors, table.classes), table.dtype)
     best = table.as_float(table.scores.max(1))
     given = graph.input(GIVEN_PAIRS, (1, budget.candidates), np.int32).reshape(-1).cast(np.int64)
     pairs = (given.slice(0, 1) > NO_PAIR).where(given, _best_pairs(table, best, budget.candidates))
 
     places = pairs.op("Max", 0)
-    logits = table.to_logits(table.as_float(table.scores.reshape(-1).take(places)))
+    logits = table.as_float(table.scores.reshape(-1).take(places))
     real = (pairs > NO_PAIR) & (logits > floor_logit(budget))
     anchors, classes = _divided(places, table.classes)
     return Candidates(
@@ -36,7 +39,7 @@ def fixed_candidates(table: ScoreTable, budget: Budget) -> Candidates:
         anchors=anchors,
         classes=classes,
         logits=real.where(logits, EMPTY),
-        anchor_best=table.to_logits(best.take(anchors)),
+        anchor_best=best.take(anchors),
         finite=all_finite(best),
     )
 

@@ -65,7 +65,7 @@ def table_inputs(tables: Tables, classes: int, features: Sequence[str]) -> dict[
         SIZE_TABLE: _size_ramps(surfaces, tables.blended)[:, rows],
         SCORE_TABLE: _ramps(curves).reshape(3, -1, MAX_SIZES, MAX_KNOTS)[:, rows],
         CONTEXT_TABLE: _ramps([tables.context.get(name, _FLAT) for name in features]),
-        CONTEXT_LIMIT: [getattr(tables, "most_context", 1e6)],
+        CONTEXT_LIMIT: [tables.most_context],
     }
     return {name: np.ascontiguousarray(value, np.float32) for name, value in values.items()}
 

@@ -26,7 +26,7 @@ LONG_SIDE = "long_side"  # float32 (1,): what the root of a box's area is divide
 USEFUL_LOGITS = "useful_logits"
 CUTOFF = "cutoff"  # float32 (1,), CPU targets of version 1: raw logits below it skip NMS and calibration
 # With live prompts.
-TEXT = "edgecal/text"  # float32 (slots, width): unit embeddings. Unused slots repeat a used one.
+TEXT = "edgecal/text"  # float32 (slots, width): the prompts' embeddings. Unused slots repeat a used one.
 SLOTS_IN_USE = "slots_in_use"  # float32 (slots,): 1 or 0
 # On CPU targets.
 MOST_CANDIDATES = "most_candidates"  # int32 (1,): how far the candidates may grow in a crowd
@@ -46,10 +46,10 @@ STATUS = "status"  # int32: a sum of Status flags
 SETTLED = "settled"  # int32, tensorrt target: 0 where NMS needs more rounds
 # These are absent from a frozen model.
 SURVIVORS = "survivors"  # float32 (survivors, SurvivorColumn), by falling raw score
-LOGITS = "logits"  # float32 (candidates,): raw logits of the candidates before NMS, highest first
+LOGITS = "logits"  # float32 (candidates,): raw logits of the best candidates before NMS, highest first
 # On the tensorrt target, to go on from.
 NMS_STATE = "nms_state"  # float32 (candidates,): who is kept after the last round
-PAIR_SCORES = "pair_scores"  # float (anchors, classes): logits or probabilities
+PAIR_SCORES = "pair_scores"  # float32 or float16 (anchors, classes): raw logits
 PAIRS = "pairs"  # float32 (2, candidates): each one's anchor and class; survivors first, in order
 SUPPRESSED_SUMS = "suppressed_sums"  # float32 (2, survivors): of suppressed scores, and of those times IoU
 

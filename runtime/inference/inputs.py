@@ -13,7 +13,7 @@ from edgecal.runtime.calibration.table_inputs import (
     lowest_useful_logit,
     table_inputs,
 )
-from edgecal.runtime.calibration.tables import Tables
+from edgecal.runtime.calibration.tables import NO_CONTEXT_LIMIT, Tables
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats import spec as tensors
 from edgecal.runtime.formats.spec import EMPTY, ModelSpec
@@ -42,7 +42,7 @@ def vocabulary_inputs(spec: ModelSpec) -> Inputs:
     """The calibrator's tables, and any live prompts."""
     tables = spec.calibrator.tables if spec.calibrator else Tables()
     values = table_inputs(tables, spec.class_slots, spec.context)
-    if not spec.limits_context and values.pop(CONTEXT_LIMIT)[0] < 1e6:
+    if not spec.limits_context and values.pop(CONTEXT_LIMIT)[0] < NO_CONTEXT_LIMIT:
         raise EdgecalError(
             "The calibrator limits its context offsets, which a model of this age cannot do. "
             "Export the model again from its source."

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from edgecal.runtime.calibration.tables import logit
 from edgecal.runtime.formats import spec as tensors
 from edgecal.runtime.formats.spec import NO_PAIR, ModelSpec, Status, SurvivorColumn
 from edgecal.runtime.inference.inputs import Inputs
@@ -84,7 +85,7 @@ class Progress:
         anchors, classes = outputs[tensors.PAIRS][0].astype(np.int32)
         pairs = anchors * self._spec.class_slots + classes
         if self._waiting is None:
-            self._waiting = _best_pairs(outputs[tensors.PAIR_SCORES].ravel(), seen=pairs)
+            self._waiting = _waiting_pairs(outputs[tensors.PAIR_SCORES].ravel(), budget.floor, seen=pairs)
             self.kept[tensors.LOGITS] = outputs[tensors.LOGITS].copy()
         if status_of(outputs) & Status.TOO_MANY_SURVIVORS:
             self.kept[tensors.TRUNCATED] = np.ones(1, np.int32)
@@ -101,11 +102,9 @@ class Progress:
         return True
 
 
-def _best_pairs(scores: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """The places of as many of the best scores as the steps can take, best first, without those `seen`."""
-    losses = -scores.astype(np.float32)
-    losses[seen] = np.inf
-    most = min(MOST_STEPS * len(seen), len(losses) - 1)
-    places = np.sort(np.argpartition(losses, most)[: most + 1])
-    places = places[np.isfinite(losses[places])]
-    return places[np.argsort(losses[places], kind="stable")]
+def _waiting_pairs(logits: np.ndarray, floor: float, seen: np.ndarray) -> np.ndarray:
+    """The places of the logits above the floor, best first, without those `seen`."""
+    above = logits > float(logit(floor))
+    above[seen] = False
+    places = np.flatnonzero(above)
+    return places[np.argsort(-logits[places].astype(np.float32), kind="stable")]

@@ -1,10 +1,7 @@
 """Running an exported graph on a backend: its inputs, batches, reruns and frozen form."""
 
-import ctypes
-import os
 import threading
 import time
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +13,7 @@ from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats import spec as tensors
 from edgecal.runtime.formats.spec import Status, SurvivorColumn
 from edgecal.runtime.frames.letterbox import Letterboxed, Placement, as_float_input
+from edgecal.runtime.inference.forks import guard_against_forks
 from edgecal.runtime.inference.inputs import Inputs, batch_inputs, frame_inputs, threshold_inputs
 from edgecal.runtime.inference.reruns import (
     MOST_STEPS,
@@ -25,8 +23,6 @@ from edgecal.runtime.inference.reruns import (
     is_settled,
     status_of,
 )
-
-_RUNNERS: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Runner:
         self._values: Inputs = {}
         self._placements: list[Placement] | None = None
         self._useful_logit = -np.inf
-        _RUNNERS.add(self)
+        guard_against_forks(self)
 
     def set_inputs(self, values: Inputs) -> None:
         """Set the tables, or some of them. The thresholds must be set again afterwards."""
@@ -92,12 +88,7 @@ class Runner:
             self._closed = True
 
     def after_fork(self) -> None:
-        """A child has none of the parent's threads, so it would wait for them forever."""
-        self.lock, self._placements = threading.RLock(), None
-        if not self._inherited:
-            self._inherited = True
-            # Freeing the backend joins its workers, so it must outlive even the interpreter's exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
+        self.lock, self._placements, self._inherited = threading.RLock(), None, True
 
     def _place(self, placements: list[Placement]) -> None:
         if placements == self._placements:
@@ -161,12 +152,3 @@ class Runner:
     def _refuse_closed(self) -> None:
         if self._closed:
             raise EdgecalError("This Detector is closed. Open another.")
-
-
-def _after_fork() -> None:
-    for runner in _RUNNERS:
-        runner.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

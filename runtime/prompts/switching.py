@@ -16,6 +16,7 @@ from edgecal.runtime.formats.identity import is_padding, name_key
 from edgecal.runtime.formats.spec import ModelSpec
 from edgecal.runtime.formats.text_encoder import TextEncoder, encoder_path
 from edgecal.runtime.formats.vocabulary import read_classes
+from edgecal.runtime.inference.forks import guard_against_forks
 from edgecal.runtime.prompts.files import SUFFIX, Prompts
 
 AnyPrompts = Iterable[str] | PathLike | Prompts
@@ -44,6 +45,10 @@ class PromptBook:
         self._width, self._padding = rows.shape[1], tuple(filter(is_padding, vocabulary))
         self._takes_unit_rows = np.allclose(rows, _unit(rows), atol=1e-3)
         self._recent: dict[str, np.ndarray] = {}
+        self._lock = threading.Lock()
+        guard_against_forks(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def embed(self, prompts: AnyPrompts) -> Prompts:

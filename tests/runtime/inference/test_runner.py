@@ -96,7 +96,9 @@ def test_a_calibrator_of_version_1_loads_into_a_new_export(tmp_path):
 
 
 def test_nan_from_a_model_of_version_1_is_an_error():
-    backend = Counting(STORED / "model.onnx", lambda outputs: outputs | {"logits": outputs["logits"] * np.nan})
+    backend = Counting(
+        STORED / "model.onnx", lambda outputs: outputs | {"logits": outputs["logits"] * np.nan}
+    )
     with pytest.raises(EdgecalError, match="NaN"):
         Detector(backend)(frame())
 
@@ -111,7 +113,9 @@ def test_thresholds_per_class(calibrated):
         (f"0.02,{first}=0.6", (0.6, 0.02, 0.02)),
     ):
         wanted = np.array([own, next_own, others, others, others, others], np.float32)[everything.class_id]
-        assert_same(as_rows(detector(frame(), threshold)), as_rows(everything[everything.confidence >= wanted]))
+        assert_same(
+            as_rows(detector(frame(), threshold)), as_rows(everything[everything.confidence >= wanted])
+        )
     for threshold, reason in (
         ({"sqare": 0.5}, "Did you mean"),
         ({first: 50}, "between 0 and 1"),
