@@ -1,4 +1,4 @@
-"""Objects that own threads, in a forked child. It has none of those threads, and would wait for them forever."""
+"""Objects that own threads, in a forked child: it has none of them, and would wait for them forever."""
 
 import ctypes
 import os
