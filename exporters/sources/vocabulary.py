@@ -3,8 +3,6 @@
 import ast
 from collections.abc import Mapping
 from pathlib import Path
-from tokenize import TokenError
-from zipfile import BadZipFile
 
 import numpy as np
 
@@ -63,12 +61,13 @@ def read_embeddings(path: PathLike) -> np.ndarray:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
         if array.dtype.kind not in "fiu":
             raise ValueError(f"it holds {array.dtype}")
-    except (OSError, ValueError, EOFError, AttributeError, SyntaxError, TokenError, BadZipFile) as error:
+    except Exception as error:  # NumPy parses the header as Python, which raises every kind.
         raise EdgecalError(
             f"Cannot read the text embeddings {path} as one array of numbers ({error}). "
             "Save them with numpy.save."
         ) from error
-    rows = np.array(array[0] if array.ndim == 3 and len(array) == 1 else np.atleast_2d(array), np.float32)
+    with np.errstate(over="ignore"):
+        rows = np.array(array[0] if array.ndim == 3 and len(array) == 1 else np.atleast_2d(array), np.float32)
     if rows.ndim != 2 or not np.isfinite(rows).all():
         raise EdgecalError(
             f"Expected finite text embeddings, one row per prompt; {path} has the shape {array.shape}"

@@ -87,7 +87,9 @@ class Tensor:
             raise _damaged(self.path, error) from error
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The Python unpickler, since one wrong byte can make the C one allocate gigabytes."""
+
     def __init__(self, file: IO[bytes], read: Callable[[str], bytes], path: Path) -> None:
         super().__init__(file, encoding="latin1")
         self._read, self._path = read, path

@@ -6,8 +6,9 @@ from typing import Any
 from edgecal.exporters.sources.checkpoints.torch_files import Record, Tensor
 from edgecal.runtime.formats.vocabulary import ordered_names
 
-# No detector comes near this, and a file whose modules hold each other would never end.
-_MOST_MODULES = 100_000
+# No detector comes near these, and a file whose modules hold each other would never end.
+_MOST_MODULES = 20_000
+_LONGEST_PATH = 500
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class PickledModel:
             path, module = pending.pop()
             layers[path.rstrip(".")] = module.kind
             tensors |= dict(_members(module, path, Tensor, "_parameters", "_buffers"))
-            pending += [(f"{name}.", child) for name, child in _members(module, path, Record, "_modules")]
+            if len(path) < _LONGEST_PATH:
+                pending += [(f"{name}.", child) for name, child in _members(module, path, Record, "_modules")]
         embeddings, training = model.attribute("txt_feats"), saved.get("train_args")
         side = training.get("imgsz") if isinstance(training, dict) else None
         return cls(
