@@ -1,6 +1,6 @@
 """The choices that shape an export."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict, get_args
 
 from edgecal.runtime.common.files import PathLike
@@ -18,6 +18,7 @@ class GraphKeywords(TypedDict, total=False):
 
     target: Target | None
     precision: Precision | None
+    int8_tolerance: float | None
     classes: Classes | None
     add_padding: bool | None
     no_padding: bool | None
@@ -41,6 +42,8 @@ class GraphOptions:
 
     target: Target | None = None
     precision: Precision | None = None
+    int8_tolerance: float | None = None
+    """How far INT8 may move the scores and boxes. Infinity quantises every layer."""
     classes: Classes | None = None
     add_padding: bool | None = None
     """Append the blank padding prompt to `classes`."""
@@ -81,6 +84,8 @@ class GraphOptions:
             )
         if self.nms_rounds is not None and not 1 <= self.nms_rounds <= 256:
             raise EdgecalError(f"Expected 1 to 256 NMS rounds; got {self.nms_rounds}.")
+        if self.int8_tolerance is not None and not (self.int8_tolerance > 0 and self.precision == "int8"):
+            raise EdgecalError("--int8-tolerance takes a number above 0, and goes with --precision int8.")
         if self.max_prompts is not None and not 1 <= self.max_prompts <= MAX_PROMPTS:
             raise EdgecalError(f"--max-prompts must be from 1 to {MAX_PROMPTS}; got {self.max_prompts}.")
         if self.template is not None and NAME not in self.template:
@@ -95,6 +100,9 @@ class GraphOptions:
     @property
     def profile(self) -> Profile:
         return PROFILES[self.target or DEFAULT_TARGET]
+
+    def in_fp32(self) -> "GraphOptions":
+        return replace(self, precision="fp32", int8_tolerance=None)
 
     def given(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}

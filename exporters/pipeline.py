@@ -118,7 +118,7 @@ def build_graph(
         size = _fit_to_frames(source, head, frame_size, options)
 
     identity = replace(source.identity, input_size=size)
-    exported = assemble(source, head, identity, replace_option(options, precision="fp32"))
+    exported = assemble(source, head, identity, options.in_fp32())
     if options.precision not in (None, "fp32"):
         frames = _letterboxed(spread(images, RANGE_FRAMES if options.precision == "int8" else 4), identity)
         exact, exported = exported, assemble(source, head, identity, options, frames)
@@ -143,7 +143,7 @@ def _check(source: Source, head: list[Level] | None, reference: Source, options:
     """Check the FP32 graph at the reference's size."""
     # Made-up frames score low, so the check lowers the floor until they fill the budget.
     identity = replace(reference.identity, budget=replace(reference.identity.budget, floor=_NO_FLOOR))
-    check_exact(assemble(source, head, identity, replace_option(options, precision="fp32")), reference)
+    check_exact(assemble(source, head, identity, options.in_fp32()), reference)
 
 
 def _fit_to_frames(

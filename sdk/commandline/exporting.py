@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Literal, get_args
 import click
 
 from edgecal.runtime.common import defaults
-from edgecal.runtime.formats.targets import DEFAULT_PRECISION, DEFAULT_TARGET, PROFILES, Precision
+from edgecal.runtime.formats.targets import (
+    DEFAULT_PRECISION,
+    DEFAULT_TARGET,
+    INT8_TOLERANCE,
+    PROFILES,
+    Precision,
+)
 from edgecal.sdk.commandline.common import (
     CALIBRATOR,
     JSON,
@@ -39,6 +45,11 @@ _PROMPTS = together(
 GRAPH = together(
     choice("--target", f"What will run the model. [{DEFAULT_TARGET}]", *PROFILES),
     choice("--precision", f"Of the network. [{DEFAULT_PRECISION}]", *get_args(Precision)),
+    option(
+        "--int8-tolerance",
+        f"How far INT8 may move results; inf quantises every layer. [{INT8_TOLERANCE}]",
+        float,
+    ),
     _PROMPTS,
     option("--input-size", "The network's input, in multiples of 32. [the model's]", SIZE),
     option("--floor", f"The lowest raw score that enters NMS. [{defaults.FLOOR}]", float),
