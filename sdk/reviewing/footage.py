@@ -61,8 +61,8 @@ def opened_scan(
     with ExitStack() as stack:
         try:
             # A source model gets the input size that `calibrate` will give it for these frames.
-            shapes = np.array(sizes) if sizes else None  # noqa: F841
-            opening = opened_model(model, (), backend, threads, GraphOptions(), outputs)  # SHAPES
+            shapes = np.array(sizes) if sizes else None
+            opening = opened_model(model, (), backend, threads, GraphOptions(), outputs, frame_sizes=shapes)
             detector = stack.enter_context(opening)
         except EdgecalError as error:
             if "--classes" not in str(error):

@@ -107,9 +107,9 @@ class Chooser:
         self.follow(np.zeros(0, int), np.zeros(0, int))
 
     @property
-    def supply(self) -> float:
-        """About how many right boxes are left to ask about."""
-        return float(self._confidence @ self._open)
+    def supply(self) -> int:
+        """How many confident boxes are left to ask about."""
+        return int(np.count_nonzero(self._open & (self._confidence > WORKING_SCORE)))
 
     def follow(self, rows: np.ndarray, answers: np.ndarray) -> None:
         """Refit to `answers` (YES, NO or UNSURE) on these rows of the survivors."""

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 CALIBRATED = "calibrated"
 _BAND_EDGES = (WORKING_SCORE, 0.5, 0.7, 0.9, 1.0)
-_LEAST_IN_BAND = 3
+_LEAST_IN_BAND = 5
+# In points. A share that is known no better than this is left out, since it would only mislead.
+_WIDEST_MARGIN = 35
 _MOST_CLASSES_SHOWN = 12
 _STAGES = {RAW: "before", CALIBRATED: "after"}
 _PLOT_CAPTION = (
@@ -48,9 +50,8 @@ class Band:
         rows = (scores > low) & (scores <= high)
         if rows.sum() < _LEAST_IN_BAND:
             return None
-        return cls(
-            low, high, int(rows.sum()), sample[rows].mean(scores[rows]).value, sample[rows].share_right()
-        )
+        stated, right = sample[rows].mean(scores[rows]).value, sample[rows].share_right()
+        return cls(low, high, int(rows.sum()), stated, right) if right.margin <= _WIDEST_MARGIN else None
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,8 @@ def _measure(
 
 
 def render_answers(report: AnswersReport) -> list[Block]:
-    return [*_verdict(report), _band_table(report), *report.notes, _LIMITS]
+    table = _band_table(report)
+    return [*_verdict(report), *([table] if table.rows else []), *report.notes, _LIMITS]
 
 
 def write_answers_html(output: PathLike, report: AnswersReport, extra_notes: Sequence[str] = ()) -> None:

@@ -22,8 +22,9 @@ from edgecal.sdk.runs.joining import join_runs
 
 # While frames arrive, the candidates are gathered anew at this many, and each time that they grow so much.
 _FIRST_FRAMES, _GROWTH = 4, 1.3
-# With fewer likely objects than this, a question would be wasted on junk while better frames are coming.
-_LEAST_SUPPLY = 3.0
+# With fewer confident boxes, a question would be wasted on junk while better frames are coming. The wait
+# ends when the frames lead the answers by this many, since a weak prompt may have no confident box at all.
+_LEAST_SUPPLY, _LEAD_IN_FRAMES = 8, 24
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,8 @@ class Session:
     def _draw(self) -> Answer | None:
         if self._run is None or self._chooser is None:
             return None
-        if self.scanning and self._chooser.supply < _LEAST_SUPPLY:
+        is_early = self.scanning and len(self._run.image_names) < self.answered + _LEAD_IN_FRAMES
+        if is_early and self._chooser.supply < _LEAST_SUPPLY:
             return None
         if (drawn := self._chooser.draw(self._random)) is None:
             return None

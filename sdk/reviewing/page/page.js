@@ -1,6 +1,8 @@
 "use strict";
 const $ = (id) => document.getElementById(id);
 const POLL_MS = 400, RETRY_MS = 2000;
+// A rival that overlaps less is seldom on the same object, and in a crowd would hide the picture.
+const FAINT_IOU = 0.15;
 
 let state = null;
 let token = sessionStorage.getItem("token") || "";
@@ -84,10 +86,17 @@ function shape(name, attributes) {
 
 const place = ([left, top, right, bottom]) => ({ x: left, y: top, width: right - left, height: bottom - top });
 
+function iou(first, second) {
+  const area = ([left, top, right, bottom]) => (right - left) * (bottom - top);
+  const shared = area(first.map((side, index) => (index < 2 ? Math.max : Math.min)(side, second[index])));
+  return shared / (area(first) + area(second) - shared);
+}
+
 function outlines(box, rivals) {
   const outline = (corners, kind) => shape("rect", { ...place(corners), class: `outline ${kind}` });
   const drawn = (corners, kind) => [outline(corners, "shadow"), outline(corners, kind)];
-  return [...rivals.flatMap((rival) => drawn(rival, "rival")), ...drawn(box, "box")];
+  const rival = (corners) => (iou(box, corners) < FAINT_IOU ? [outline(corners, "rival faint")] : drawn(corners, "rival"));
+  return [...rivals.flatMap(rival), ...drawn(box, "box")];
 }
 
 function element(name, text, className = "") {
@@ -113,7 +122,7 @@ function showQuestion(question) {
 }
 
 function describeCertainty({ margin, later_margin: later, pays }) {
-  const now = `Confidences are now true to within about ${Math.round(margin)} points.`;
+  const now = `By now, confidences will be true to within about ${Math.round(margin)} points.`;
   return pays
     ? `${now} ${state.more} more answers would make that ${Math.round(later)}.`
     : `${now} More answers now add little.`;
@@ -186,16 +195,14 @@ function drawExamples() {
     [[14, 16, 104, 66], [], "far too large"],
     [[30, 25, 80, 59], [[34, 29, 86, 57]], "already boxed"],
   ];
-  const area = ([left, top, right, bottom]) => (right - left) * (bottom - top);
   const body = "M35 50v-8l9-2 7-10h18l8 10 8 2v8h-5a6 6 0 0 1-12 0h-16a6 6 0 0 1-12 0z";
   for (const [box, rivals, text] of examples) {
-    const shared = area(box.map((side, index) => (index < 2 ? Math.max : Math.min)(side, car[index])));
-    const iou = shared / (area(box) + area(car) - shared), isRight = iou >= 0.5 && !rivals.length;
+    const isRight = iou(box, car) >= 0.5 && !rivals.length;
     const drawing = shape("svg", { viewBox: "8 10 104 62", role: "img", "aria-label": text });
     drawing.append(shape("path", { d: body, fill: "#d5dde5" }), ...outlines(box, rivals));
     const caption = element("figcaption", "");
     caption.append(element("b", isRight ? "Yes" : "No", isRight ? "yes" : "no"), `: ${text}`);
-    if (!rivals.length) caption.append(`, IoU\u00a0${iou.toFixed(2)}`);
+    if (!rivals.length) caption.append(`, IoU\u00a0${iou(box, car).toFixed(2)}`);
     $("examples").appendChild(element("figure", "")).append(drawing, caption);
   }
 }
