@@ -6,7 +6,17 @@ import click
 
 from edgecal import __version__
 from edgecal.runtime.errors import EdgecalError
-from edgecal.sdk.commandline import device, exporting, fitting, labels, prompts, regressor, review, running
+from edgecal.sdk.commandline import (
+    carrying,
+    device,
+    exporting,
+    fitting,
+    labels,
+    prompts,
+    regressor,
+    review,
+    running,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -15,7 +25,7 @@ def edgecal() -> None:
     """Make a YOLO-World detector's confidences true, and run it on the edge."""
 
 
-for subject in (running, fitting, review, labels, exporting, prompts, device, regressor):
+for subject in (running, fitting, review, labels, exporting, prompts, carrying, device, regressor):
     for command in subject.COMMANDS:
         edgecal.add_command(command)
 

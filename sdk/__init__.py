@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from edgecal.sdk.commands.augmentation import fit_tta as fit_tta
     from edgecal.sdk.commands.calibration import Calibration as Calibration
     from edgecal.sdk.commands.calibration import calibrate as calibrate
+    from edgecal.sdk.commands.carrying import carry as carry
     from edgecal.sdk.commands.collection import collect as collect
     from edgecal.sdk.commands.detection import detect as detect
     from edgecal.sdk.commands.evaluation import evaluate as evaluate
@@ -39,6 +40,7 @@ _MODULES = {
     "Rescored": "commands.rescoring",
     "apply": "commands.rescoring",
     "calibrate": "commands.calibration",
+    "carry": "commands.carrying",
     "check_gpu": "gpucheck.checking",
     "collect": "commands.collection",
     "compare_logits": "regressor.distributions",

@@ -1,6 +1,6 @@
 """Detection over a source of frames, with decoding overlapped."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,11 +9,9 @@ import numpy as np
 
 from edgecal.runtime.detections import Detections
 from edgecal.runtime.errors import UnreadableImage
-from edgecal.runtime.formats.identity import as_names
-from edgecal.runtime.frames.images import Frame, Picture, load_picture
-from edgecal.runtime.frames.letterbox import Letterboxed
+from edgecal.runtime.frames.images import Frame, load_picture
 from edgecal.runtime.frames.prefetch import prefetch
-from edgecal.runtime.frames.sources import AnySource, Source, SourceFrame, open_source
+from edgecal.runtime.frames.sources import Source, SourceFrame
 
 Ready = TypeVar("Ready")
 
@@ -63,16 +61,3 @@ def prepared_frames(
     with closing(prepared()) as items:
         # A frame that was fetched ahead from a live source would be stale by its turn.
         yield from items if source.live else prefetch(items)
-
-
-def stream(
-    source: AnySource,
-    prepare: Callable[[Frame], Letterboxed | Picture],
-    detect: Callable[..., Detections],
-    threshold: float | str | None,
-    classes: Iterable[str] | None,
-    one_label: bool,
-) -> Generator[StreamResult, None, None]:
-    opened, wanted = open_source(source), as_names(classes)
-    for item, ready in prepared_frames(opened, prepare):
-        yield StreamResult.of(item, ready.size, detect(ready, threshold, classes=wanted, one_label=one_label))
