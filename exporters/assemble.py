@@ -71,7 +71,7 @@ def assemble(
         calibrates=not options.no_calibration,
         prompts=prompts,
     )
-    body, int8_ranges = _body(source, head, spec, range_frames)
+    body, int8_ranges = _body(source, head, spec, range_frames, options.int8_tolerance)
     graph = Builder(TAIL_NODES, opset_of(body))
     limits = Limits.declare(graph, identity.budget)
     found = (
@@ -119,7 +119,11 @@ def _usable_head(source: Source, levels: list[Level] | None, identity: Identity,
 
 
 def _body(
-    source: Source, head: _Head | None, spec: ModelSpec, range_frames: Sequence[np.ndarray]
+    source: Source,
+    head: _Head | None,
+    spec: ModelSpec,
+    range_frames: Sequence[np.ndarray],
+    int8_tolerance: float | None,
 ) -> tuple[onnx.ModelProto, str | None]:
     """The network up to where the tail takes over, and the hash of any INT8 ranges."""
     model, feeds = source.layout.model, {}
@@ -138,7 +142,7 @@ def _body(
         if spec.identity.input_size == source.identity.input_size:
             raise
         raise resize_refusal(source) from error
-    trial = Trial(ends, partial(_with_scores, head=head), range_frames, feeds)
+    trial = Trial(ends, partial(_with_scores, head=head), range_frames, feeds, int8_tolerance)
     network = at_precision(body, spec.precision, spec.profile, trial)
     return network.model, network.int8_ranges
 
