@@ -8,19 +8,23 @@ import numpy as np
 from typing_extensions import Unpack
 
 from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
+from edgecal.runtime.calibration.tables import Tables
 from edgecal.runtime.common import kinds
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.common.keywords import check_keywords
 from edgecal.runtime.common.outputs import Outputs
 from edgecal.runtime.common.reports import Block
+from edgecal.runtime.formats.run import Survivors
 from edgecal.sdk.datasets.options import LabelKeywords, LabelOptions
 from edgecal.sdk.labelcheck.misreadings import refuse_misread_results
 from edgecal.sdk.runs.results import read_results
 from edgecal.sdk.runs.results_file import ResultsFile
 from edgecal.sdk.scoring.binding import tables_for
+from edgecal.sdk.scoring.parallel import side_by_side
 from edgecal.sdk.scoring.validation import calibrated_scores
 
 _SCORE_DECIMALS = 9
+_ROWS_PER_TASK = 200_000
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,14 @@ def apply(
     refuse_misread_results(results.run)
     notes = list(results.notes)
     scores = np.empty(len(file))
-    scores[results.rows] = calibrated_scores(tables_for(loaded, results.run, notes), results.run.survivors)
+    scores[results.rows] = _scores(tables_for(loaded, results.run, notes), results.run.survivors)
     del results
     file.write_with(scores.round(_SCORE_DECIMALS), rescored)
     return Rescored(rescored.path, len(scores), tuple(notes))
+
+
+def _scores(tables: Tables, found: Survivors) -> np.ndarray:
+    pieces = [slice(first, first + _ROWS_PER_TASK) for first in range(0, len(found), _ROWS_PER_TASK)]
+    return np.concatenate(
+        side_by_side(lambda rows: calibrated_scores(tables, found, rows), pieces, _ROWS_PER_TASK)
+    )

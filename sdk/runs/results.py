@@ -1,9 +1,7 @@
 """A results file and its labels, as a run."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,10 +23,10 @@ from edgecal.sdk.datasets.locate import path_parts, stem_keys
 from edgecal.sdk.datasets.options import LabelOptions
 from edgecal.sdk.labelcheck.numbering import choose_numbering, classes_of
 from edgecal.sdk.runs.results_file import Columns, ResultsFile
+from edgecal.sdk.scoring.parallel import side_by_side
 
 _UNLISTED = -1
 _FRAMES_PER_TASK = 64
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,11 @@ def read_results(
     columns, notes, both = file.columns(), list[str](), f"{file.path} and {labels}"
     image_of, by_name = _match_images(columns, dataset, both, every_row, notes)
     image = image_of[columns.image]
-    rows = np.lexsort((-columns.scores, image))[np.count_nonzero(image == _UNLISTED) :]
+    rows = _best_first(image, columns.scores)[np.count_nonzero(image == _UNLISTED) :]
     image, category, logits = image[rows], columns.category[rows], logit(columns.scores[rows])
-    xyxy = _corners(columns.boxes[rows], options.results_box_format, dataset.image_sizes[image], notes)
+    xyxy = _corners(
+        columns.boxes.take(rows, 0), options.results_box_format, dataset.image_sizes.take(image, 0), notes
+    )
     categories = columns.categories
     del columns
 
@@ -110,30 +110,42 @@ def with_features(
         raise EdgecalError(
             f"Expected at most {MAX_CANDIDATES} detections per image; one has {np.diff(starts).max()}."
         )
-    sides = image_sizes.astype(np.float32)[image]
-    boxes = np.clip(xyxy.astype(np.float32), 0, np.tile(sides, 2))
-    size = relative_sizes(boxes, np.maximum(sides[:, 0], sides[:, 1]))
-    context = {name: np.zeros(len(image), np.float32) for name in SURVIVOR_FEATURES if name in features}
-    if context:
-        model = survivor_features_model()
-        inputs = [entry.name for entry in model.graph.input]
-        read = ContextReader(
-            onnx.utils.Extractor(model).extract_model(inputs, list(context)).SerializeToString()
-        )
+    names = [name for name in SURVIVOR_FEATURES if name in features]
+    read = ContextReader(_model_of(names)) if names else None
+    size = np.zeros(len(image), np.float32)
+    context = {name: np.zeros(len(image), np.float32) for name in names}
 
-        def describe(frames: np.ndarray) -> None:
-            for frame in frames.tolist():
-                rows = slice(starts[frame], starts[frame + 1])
-                for name, values in read.features(
-                    boxes[rows], class_id[rows], logits[rows], image_sizes[frame]
-                ).items():
-                    context[name][rows] = values
+    def describe(frames: np.ndarray) -> None:
+        rows = slice(starts[frames[0]], starts[frames[-1] + 1])
+        sides = image_sizes[image[rows]].astype(np.float32)
+        boxes = np.clip(xyxy[rows].astype(np.float32), 0, np.tile(sides, 2))
+        size[rows] = relative_sizes(boxes, np.maximum(sides[:, 0], sides[:, 1]))
+        if read is not None:
+            ends = starts[frames + 1] - rows.start
+            for name, values in read.features(
+                boxes, class_id[rows], logits[rows], ends, image_sizes[frames]
+            ).items():
+                context[name][rows] = values
 
-        frames = np.flatnonzero(np.diff(starts))
-        # ONNX Runtime lets go of the interpreter while it runs, so frames go side by side.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            list(pool.map(describe, np.array_split(frames, len(frames) // _FRAMES_PER_TASK + 1)))
+    frames = np.flatnonzero(np.diff(starts))
+    tasks = [frames[first : first + _FRAMES_PER_TASK] for first in range(0, len(frames), _FRAMES_PER_TASK)]
+    # ONNX Runtime lets go of the interpreter while it runs.
+    side_by_side(describe, tasks, _FRAMES_PER_TASK * int(np.diff(starts).max()))
     return Survivors(image, class_id, xyxy, logits, size, context)
+
+
+def _model_of(features: list[str]) -> bytes:
+    """Without the nodes that only other features need."""
+    model = survivor_features_model()
+    inputs = [entry.name for entry in model.graph.input]
+    return onnx.utils.Extractor(model).extract_model(inputs, features).SerializeToString()
+
+
+def _best_first(image: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The rows by image and then by falling score. Most files have the second order already."""
+    rows = np.argsort(image, kind="stable")
+    rises = (np.diff(scores[rows]) > 0) & (np.diff(image[rows]) == 0)
+    return np.lexsort((-scores, image)) if rises.any() else rows
 
 
 def _corners(boxes: np.ndarray, box_format: str | None, sizes: np.ndarray, notes: list[str]) -> np.ndarray:

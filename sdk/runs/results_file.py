@@ -1,8 +1,10 @@
 """COCO results files, decoded in pieces so that millions of rows fit in memory."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -56,13 +58,14 @@ class ResultsFile:
         return self._count
 
     def columns(self) -> Columns:
-        images: dict[tuple[Any, str | None], int] = {}
-        categories: dict[Any, int] = {}
+        # Each gives a key that it has not seen the next number.
+        images: dict[tuple[Any, str | None], int] = defaultdict(count().__next__)
+        categories: dict[Any, int] = defaultdict(count().__next__)
         image, category = np.empty(len(self), np.int32), np.empty(len(self), np.int32)
         boxes, scores = np.empty((len(self), 4)), np.empty(len(self))
         for place, rows in self._pieces(list[_Row]):
-            image[place] = [images.setdefault((row.image_id, row.file_name), len(images)) for row in rows]
-            category[place] = [categories.setdefault(row.category_id, len(categories)) for row in rows]
+            image[place] = list(map(images.__getitem__, map(attrgetter("image_id", "file_name"), rows)))
+            category[place] = [categories[row.category_id] for row in rows]
             numbers = chain.from_iterable([row.bbox for row in rows])
             boxes[place] = np.fromiter(numbers, np.float64, 4 * len(rows)).reshape(-1, 4)
             scores[place] = [row.score for row in rows]
@@ -71,7 +74,7 @@ class ResultsFile:
                 f"{self.path} must hold scores from 0 to 1; "
                 f"they run from {scores.min():g} to {scores.max():g}."
             )
-        if not (np.abs(boxes) < _LARGEST_COORDINATE).all():
+        if not -_LARGEST_COORDINATE < boxes.min() <= boxes.max() < _LARGEST_COORDINATE:
             raise EdgecalError(
                 f"{self.path} has a box of absurd size. Expected [x, y, width, height] in pixels."
             )
