@@ -12,6 +12,7 @@ from edgecal import sdk
 from edgecal.runtime import Run
 from edgecal.sdk.datasets.boxes import from_corners, to_corners
 from edgecal.sdk.labelcheck import find_problem
+from edgecal.sdk.labelcheck.options import CheckOptions
 from edgecal.sdk.runs.joining import select_images
 from edgecal.sdk.runs.results import read_results
 
@@ -35,17 +36,16 @@ def runs(data: Path, work: Path) -> Iterator[tuple[str, Run]]:
         yield f"{results.parent.name} {split}".strip(), read_results(results, labels, features=()).run
 
 
-def subsets(run: Run, count: int, seed: int, smallest: int = SMALLEST) -> Iterator[Run]:
+def subsets(run: Run, count: int, seed: int) -> Iterator[Run]:
     """With sizes spread evenly in their logarithm, so that the small ones are well tried."""
     random, images = np.random.default_rng(seed), len(run.image_names)
     largest = min(LARGEST, images)
-    for size in np.geomspace(min(smallest, largest), largest, count).round():
+    for size in np.geomspace(SMALLEST, largest, count).round():
         yield select_images(run, random.permutation(images) < size)
 
 
 def problem_of(run: Run) -> str | None:
-    names = run.info.class_names
-    problem = find_problem(run, np.zeros(len(names), bool), False, names)
+    problem = find_problem(run, CheckOptions(), run.info.class_names)
     return problem and problem.message
 
 

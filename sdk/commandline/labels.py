@@ -6,7 +6,17 @@ import click
 from typing_extensions import Unpack
 
 from edgecal.sdk.choices import BOX_FORMATS, EMPTY_IMAGES, RESULTS_IDS
-from edgecal.sdk.commandline.common import JSON, OVERWRITE, choice, command, option, output, show, together
+from edgecal.sdk.commandline.common import (
+    JSON,
+    OVERWRITE,
+    choice,
+    command,
+    flag,
+    option,
+    output,
+    show,
+    together,
+)
 
 if TYPE_CHECKING:
     from edgecal.sdk.datasets.options import LabelKeywords
@@ -32,6 +42,7 @@ CHECK = together(
     option("--unlabelled", "Classes that the images show without boxes: leave them out.", metavar="A,B"),
     option("--absent", "Classes that are absent wherever they have no box.", metavar="A,B"),
     choice("--empty-images", "Images without a box: not annotated yet, or truly empty.", *EMPTY_IMAGES),
+    flag("--reviewed", "The labels began as this model's boxes, and a person has checked them all."),
 )
 
 

@@ -125,28 +125,32 @@ def _read(found: Found, reading: Reading, find_images: bool) -> Dataset:
 
 
 def _open_folder(folder: Path, need_labels: bool) -> tuple[Source, Dataset | None]:
+    if not (candidates := label_candidates(folder)):
+        return open_source(folder), None
+    held = len(list_images(folder))
+
+    def are_strays(described: int) -> bool:
+        return described < _FEWEST_MEANT and 2 * described <= held
+
     try:
         data = load_dataset(folder, LabelOptions())
     except EdgecalError as error:
+        if not held:
+            raise
         if need_labels and not isinstance(error, NoLabels):
-            raise
-        if not list_images(folder) and label_candidates(folder):
-            raise
-        if need_labels and label_candidates(folder):
-            log.warning("Taking every image in %s, without labels. %s", folder, error)
-        return open_source(folder), None
-    described, held = len(data.image_paths), len(list_images(folder))
-    if described < held and not data.split:
-        if not need_labels:
-            return open_source(folder), None
-        if described < _FEWEST_MEANT and 2 * described <= held:
-            log.warning(
-                "Taking all %d images in %s, without labels, since %s describes only %d. "
-                "To use those labels, name that file.",
-                *(held, folder, first_few([file.name for file in data.label_files]), described),
-            )
-            return open_source(folder), None
-    return _frames_of(data), data
+            formats = recognise(candidates)
+            if not all(found.format.per_image and are_strays(len(found.files)) for found in formats):
+                raise
+        reason = str(error)
+    else:
+        described = len(data.image_paths)
+        if data.split or described >= held or (need_labels and not are_strays(described)):
+            return _frames_of(data), data
+        files = first_few([file.name for file in data.label_files])
+        reason = f"The labels in {files} describe only {described} of them. To use those, name the file."
+    if need_labels:
+        log.warning("Taking all %d images in %s, without labels. %s", held, folder, reason)
+    return open_source(folder), None
 
 
 def _may_hold_labels(file: Path) -> bool:

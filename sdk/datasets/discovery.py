@@ -4,10 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgecal.runtime.common.kinds import first_bytes
 from edgecal.runtime.errors import EdgecalError
-from edgecal.sdk.datasets.formats import FORMATS, LAST_RESORTS, Format, coco
+
+if TYPE_CHECKING:
+    from edgecal.sdk.datasets.formats import Format
 
 # CSV is among them only so that a message can name it as passed over.
 LABEL_SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".txt", ".names", ".labels", ".data", ".csv")
@@ -15,7 +18,7 @@ LABEL_SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".txt", ".names", ".labels",
 
 @dataclass(frozen=True)
 class Found:
-    format: Format
+    format: "Format"
     files: list[Path]
 
 
@@ -25,18 +28,26 @@ def is_label_name(name: str) -> bool:
 
 def label_candidates(folder: Path, depth: int | None = None) -> list[Path]:
     """The files that may hold labels, under `folder` and at most `depth` folders down."""
-    found = []
-    for parent, folders, files in os.walk(folder):
+    found, seen = [], set()
+    # Data sets are often put together from links, which may lead in a circle.
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         is_deepest = len(Path(parent).parts) - len(folder.parts) == depth
-        folders[:] = (
-            [] if is_deepest else [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        )
+        folders[:] = [] if is_deepest else sorted(n for n in folders if not n.startswith((".", "__MACOSX")))
         found += [Path(parent, name) for name in files if is_label_name(name)]
     return sorted(found)
 
 
 def recognise(files: Sequence[Path]) -> list[Found]:
     """The formats among `files`, the likeliest to be meant first."""
+    if not files:
+        return []
+    # The readers and their parsers would slow the start of `detect` on a plain folder.
+    from edgecal.sdk.datasets.formats import FORMATS
+
     by_format: dict[Format, list[Path]] = {}
     for file in files:
         start = _start_of(file)
@@ -54,6 +65,8 @@ def recognise(files: Sequence[Path]) -> list[Found]:
 
 def recognise_named(file: Path) -> list[Found]:
     """An unknown file that the user named goes to its suffix's usual reader, which says what is wrong."""
+    from edgecal.sdk.datasets.formats import LAST_RESORTS, coco
+
     if found := recognise([file]):
         return found
     if coco.is_results(_start_of(file)):

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
 from urllib.parse import unquote
@@ -61,14 +61,22 @@ def in_other_splits(first: Sequence[str], second: Sequence[str]) -> bool:
 
 class _Folder:
     def __init__(self, path: Path) -> None:
-        self.images: dict[str, list[str]] = defaultdict(list)
-        """By `file_key` of the stem."""
         _, folders, files = next(os.walk(path), ("", [], []))
-        self.folders, self.files = sorted(folders), set(files)
-        for name in sorted(files):
+        self.folders, self.files = set(folders), set(files)
+
+    @cached_property
+    def by_key(self) -> dict[str, str]:
+        return {file_key(name): name for name in sorted(self.folders | self.files, reverse=True)}
+
+    @cached_property
+    def images(self) -> dict[str, list[str]]:
+        """By `file_key` of the stem."""
+        found = defaultdict(list)
+        for name in sorted(self.files):
             stem, suffix = os.path.splitext(name)  # noqa: PTH122
             if suffix.lower() in IMAGE_SUFFIXES and not name.startswith("."):
-                self.images[file_key(stem)].append(name)
+                found[file_key(stem)].append(name)
+        return dict(found)
 
 
 class Finder:
@@ -81,6 +89,7 @@ class Finder:
         outer = [step for step in (root, parent_of(root)) if LABEL_FOLDER.fullmatch(step.resolve().name)]
         self.top = parent_of(outer[0]) if outer else root
         self.folder = cache(_Folder)
+        self._named, self._usual = cache(self._list_named), cache(self._list_usual)
         self._places = cache(self._list_places)
         self._everywhere = cache(self._index_images)
 
@@ -112,11 +121,10 @@ class Finder:
                 start = parent_of(start)
                 continue
             folder = self.folder(start)
-            if part in folder.files or part in folder.folders:
-                start = start / part
-                continue
-            names = (name for name in (*folder.folders, *folder.files) if file_key(name) == file_key(part))
-            if (name := min(names, default=None)) is None:
+            name = (
+                part if part in folder.files or part in folder.folders else folder.by_key.get(file_key(part))
+            )
+            if name is None:
                 return None
             start = start / name
         return start
@@ -133,27 +141,25 @@ class Finder:
                 yield from (twin for twin in twins if twin is not None)
             folder, below = parent, (name, *below)
 
-    def _named(self, parent: Path, pattern: re.Pattern[str]) -> list[str]:
-        names = [name for name in self.folder(parent).folders if pattern.fullmatch(name)]
+    def _list_named(self, parent: Path, pattern: re.Pattern[str]) -> list[str]:
+        names = sorted(name for name in self.folder(parent).folders if pattern.fullmatch(name))
         return sorted(names, key=lambda name: not re.search("image|label", name, re.IGNORECASE))
+
+    def _list_usual(self, base: Path, split: str) -> list[Path]:
+        """The folders in `base` where images are usually kept, the split's own first."""
+        holders = [base / name for name in self._named(base, IMAGE_FOLDER)]
+        own = [
+            holder / name
+            for holder in [*holders, base]
+            for name in sorted(matching_names(split, self.folder(holder).folders))
+        ]
+        return [*own, base, *holders]
 
     def _list_places(self, home: Path, stated: tuple[str, ...], split: str) -> list[Path]:
         """The folders that may hold an image, for labels in `home` that put it in the folders `stated`."""
-        starts: list[Path] = []
-        if self.images is not None:
-            bases = [self.images]
-        else:
-            starts += self.twins(home, LABEL_FOLDER, IMAGE_FOLDER) if not split else []
-            bases = [home, self.root, self.top, parent_of(home), *([self._beside] if self._beside else [])]
-        for base in bases:
-            holders = [base / name for name in self._named(base, IMAGE_FOLDER)]
-            for holder in [*holders, base]:
-                starts += [
-                    holder / name for name in sorted(matching_names(split, self.folder(holder).folders))
-                ]
-            starts += [base, *holders]
-        if self.images is None and not split:
-            starts.insert(0, home)
+        starts = [] if self.images or split else [home, *self.twins(home, LABEL_FOLDER, IMAGE_FOLDER)]
+        bases = [self.images] if self.images else [home, self.root, self.top, parent_of(home), self._beside]
+        starts += [place for base in dict.fromkeys(bases) if base for place in self._usual(base, split)]
         # A path from another machine is right only from some folder on.
         ends = (stated[first:] for first in range(len(stated) + 1))
         found = (self.follow(start, end) for end in ends for start in starts)

@@ -46,7 +46,8 @@ def check_labels(
         if boxed is None:
             if options != CheckOptions():
                 raise EdgecalError(
-                    "--unlabelled, --absent and --empty-images apply to boxes, and not to answers."
+                    "--unlabelled, --absent, --empty-images and --reviewed apply to boxes, "
+                    "and not to answers."
                 )
             return run
         return join_runs(
@@ -61,18 +62,19 @@ def check_labels(
         raise EdgecalError(
             f"{names[np.argmax(unlabelled & absent)]!r} cannot be both --unlabelled and --absent."
         )
-    run = _with_answers_applied(run, unlabelled, absent, options.empty_images == "skip")
-    problem = find_problem(
-        run, absent, options.empty_images is not None, dataset.class_names if dataset else names
-    )
+    run = _with_options_applied(run, unlabelled, absent, options.empty_images == "skip")
+    problem = find_problem(run, options, dataset.class_names if dataset else names)
     if problem is None:
         return run
     shown = "" if problem.images is None else " " + _show(run, problem, dataset, outputs or Outputs(), beside)
     raise EdgecalError(problem.message + shown)
 
 
-def find_problem(run: Run, absent: np.ndarray, trusts_empty: bool, listed: Sequence[str]) -> Problem | None:
-    """The first that shows. A misreading comes first, since it would set off the other checks too."""
+def find_problem(run: Run, options: CheckOptions, listed: Sequence[str]) -> Problem | None:
+    """The first that shows. A misreading comes first, since it would set off the other checks too.
+
+    `listed` is the data set's class list, in its own order.
+    """
     labels, found, names = run.labels, run.survivors, run.info.class_names
     assert labels is not None
     images, counted = len(run.image_names), labels.labelled[found.class_id]
@@ -86,12 +88,14 @@ def find_problem(run: Run, absent: np.ndarray, trusts_empty: bool, listed: Seque
         return problem
     if labels.checked is not None or len(labels.partial):
         evidence = Evidence.of(found, labels, images, counted & _are_judged(run))
+    boxed, absent = (
+        np.isin(np.arange(len(names)), labels.class_id),
+        _classes(options.absent, "--absent", names),
+    )
     return (
         unrelated_labels(evidence, run.image_sizes)
-        or copied_labels(evidence)
-        or missing_labels(
-            evidence, np.isin(np.arange(len(names)), labels.class_id), absent, trusts_empty, names
-        )
+        or (None if options.reviewed else copied_labels(evidence))
+        or missing_labels(evidence, boxed, absent, options.empty_images is not None, names)
     )
 
 
@@ -108,7 +112,7 @@ def _are_judged(run: Run) -> np.ndarray:
     )
 
 
-def _with_answers_applied(run: Run, unlabelled: np.ndarray, absent: np.ndarray, skips_empty: bool) -> Run:
+def _with_options_applied(run: Run, unlabelled: np.ndarray, absent: np.ndarray, skips_empty: bool) -> Run:
     labels, notes = run.labels, []
     assert labels is not None
     if skips_empty:
@@ -147,11 +151,11 @@ def _classes(given: Sequence[str] | str, option: str, names: Sequence[str]) -> n
         if isinstance(given, str)
         else given
     )
-    keys = [name_key(name) for name in names]
+    keys, chosen = [name_key(name) for name in names], set(map(name_key, wanted))
     for name in wanted:
         if name_key(name) not in keys:
             raise EdgecalError(f"{option}: the model has no class {with_hint(name, names)}.")
-    return np.array([key in set(map(name_key, wanted)) for key in keys], bool)
+    return np.array([key in chosen for key in keys], bool)
 
 
 def _show(

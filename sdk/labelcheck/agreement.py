@@ -14,8 +14,10 @@ _TIMES_CHANCE = 3
 _SHUFFLES = 4
 
 # A copy differs by rounding, or by another program's resizing.
-_COPY_IOU = 0.93
+_COPY_IOU, _COPY_PIXELS = 0.93, 1.0
 _FEWEST_COPIES, _COPIED_SHARE, _KEPT_SHARE = 30, 0.9, 0.97
+# Another precision or a recompressed image moves more boxes, but still leaves the labels the best detections.
+_LOOSELY_COPIED_SHARE = 0.7
 
 
 def unrelated_labels(evidence: Evidence, sizes: np.ndarray) -> Problem | None:
@@ -60,10 +62,20 @@ def _right_by_chance(evidence: Evidence, best: np.ndarray, sizes: np.ndarray) ->
 
 def copied_labels(evidence: Evidence) -> Problem | None:
     """Nearly every box is a detection's, and nearly every confident detection was kept."""
-    copies = evidence.leading_pairs(evidence.on_object & evidence.same_class & (evidence.iou >= _COPY_IOU))
+    pairs = np.flatnonzero(evidence.on_object & evidence.same_class)
+    offsets = evidence.found.xyxy[evidence.detection[pairs]] - evidence.labels.xyxy[evidence.label[pairs]]
+    alike = np.zeros(len(evidence.iou), bool)
+    alike[pairs] = (evidence.iou[pairs] >= _COPY_IOU) | (np.abs(offsets) < _COPY_PIXELS).all(axis=1)
+    copies = evidence.leading_pairs(alike)
     objects = np.count_nonzero(~evidence.crowd)
     distinct = len(np.unique(evidence.labels.xyxy[evidence.label[copies]], axis=0))
-    if distinct < _FEWEST_COPIES or len(copies) < _COPIED_SHARE * objects:
+    if distinct < _FEWEST_COPIES or len(copies) < _LOOSELY_COPIED_SHARE * objects:
+        return None
+    leading = evidence.logit >= np.sort(evidence.logit)[-objects:][0]
+    among_leading = evidence.leading_pairs(
+        evidence.on_object & evidence.same_class & leading[evidence.detection]
+    )
+    if max(len(copies), len(among_leading)) < _COPIED_SHARE * objects:
         return None
     confident = evidence.logit >= np.quantile(evidence.logit[evidence.detection[copies]], 0.25)
     confident &= np.isin(evidence.found.image, evidence.labels.image)
@@ -75,5 +87,6 @@ def copied_labels(evidence: Evidence) -> Problem | None:
         f"{len(copies)} of {objects} are copies of "
         f"detections, and {kept.sum()} of its {len(kept)} most confident detections are among them. "
         "They would call "
-        "every detection right. Delete the wrong boxes and add the missing ones, or use 'edgecal review'."
+        "every detection right. Delete the wrong boxes and add the missing ones, or use 'edgecal review'. "
+        "If a person has checked every image and found nothing more to change, add --reviewed."
     )

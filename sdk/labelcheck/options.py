@@ -1,4 +1,4 @@
-"""The user's answers to what labels can leave open."""
+"""What the user says of what labels can leave open."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ class CheckKeywords(TypedDict, total=False):
     unlabelled: Sequence[str] | str
     absent: Sequence[str] | str
     empty_images: EmptyImages | None
+    reviewed: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,8 @@ class CheckOptions:
     """Classes that are absent wherever they have no box, so that detections of them there are false."""
     empty_images: EmptyImages | None = None
     """Images without any box: "skip" if they are not annotated yet, "background" if they hold no objects."""
+    reviewed: bool = False
+    """The labels began as this detector's boxes, and a person has checked every image since."""
 
     def __post_init__(self) -> None:
         if self.empty_images not in (None, *EMPTY_IMAGES):

@@ -27,13 +27,13 @@ _YOLO = Format("YOLO", yolo.recognises, yolo.read)
 
 # A file belongs to the first that recognises it.
 FORMATS = (
-    Format("answers", answers.recognises, answers.read, uses_nearby_files=False),
     _YOLO,
     Format("CVAT", cvat.recognises, cvat.read, uses_nearby_files=False),
     _VOC,
     Format("LabelMe", labelme.recognises, labelme.read, per_image=True),
     Format("Label Studio", label_studio.recognises, label_studio.read, uses_nearby_files=False),
     _COCO,
+    Format("answers", answers.recognises, answers.read, uses_nearby_files=False),
     Format("KITTI", kitti.recognises, kitti.read, per_image=True),
 )
 LAST_RESORTS = {".json": _COCO, ".xml": _VOC, ".yaml": _YOLO, ".yml": _YOLO}

@@ -52,7 +52,13 @@ class _Document(msgspec.Struct):
 
 def recognises(file: Path, start: str) -> bool:
     lists_records = re.search(r'"(images|annotations|categories|licenses)"\s*:\s*\[\s*\{', start)
-    return file.suffix.lower() == ".json" and start.startswith("{") and lists_records is not None
+    # Label Studio's YOLO export lists its categories in notes.json.
+    return (
+        file.suffix.lower() == ".json"
+        and file.name != "notes.json"
+        and start.startswith("{")
+        and lists_records is not None
+    )
 
 
 def is_results(start: str) -> bool:

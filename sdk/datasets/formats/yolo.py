@@ -42,7 +42,7 @@ def recognises(file: Path, start: str) -> bool:
 def read(files: list[Path], reading: Reading) -> Listing:
     description = read_description(files, reading)
     images = _declared_images(description, reading) or _every_image(description, reading)
-    label_files = _label_files(images, reading)
+    label_files = _label_files(images, description, reading)
     listing = Listing(
         description.name,
         box_format="cxcywh",
@@ -153,7 +153,7 @@ def _every_image(description: Description, reading: Reading) -> list[Path]:
     return reading.choose_files(images)
 
 
-def _label_files(images: Sequence[Path], reading: Reading) -> list[Path | None]:
+def _label_files(images: Sequence[Path], description: Description, reading: Reading) -> list[Path | None]:
     """Each image's file: in the folder that mirrors its own, or beside it, or else wherever its name is."""
     finder = reading.finder
     texts: dict[Path, dict[str, str]] = {}
@@ -174,7 +174,7 @@ def _label_files(images: Sequence[Path], reading: Reading) -> list[Path | None]:
         files = _label_files_by_name(images, reading)
     if not any(files):
         raise NoLabels(
-            f"None of the {len(images)} images of {reading.root} has a .txt file of labels by its name."
+            f"None of the {len(images)} images of {description.file} has a .txt file of labels by its name."
         )
     if bare := [image for image, file in zip(images, files, strict=True) if file is None]:
         reading.note("Images without a labels file, which count as holding no objects", bare)
