@@ -11,14 +11,17 @@ TINY_AREA = 1e-9
 
 def areas(boxes: Value) -> Value:
     """As a column, (n, 1)."""
-    low, high = boxes.split(2, 2, axis=1)
-    width, height = (high - low).split(1, 1, axis=1)
-    return width * height
+    return corner_areas(corners(boxes, axis=1))
 
 
 def corners(boxes: Value, axis: int) -> list[Value]:
     """x1, y1, x2 and y2, from the `axis` that holds them."""
     return boxes.split(1, 1, 1, 1, axis=axis)
+
+
+def corner_areas(boxes: Sequence[Value]) -> Value:
+    left, top, right, bottom = boxes
+    return (right - left) * (bottom - top)
 
 
 def shared_sides(first: Sequence[Value], second: Sequence[Value]) -> tuple[Value, Value]:
@@ -40,7 +43,8 @@ class Overlaps:
     @classmethod
     def of(cls, rows: Value, columns: Value, signed: bool = False) -> "Overlaps":
         """With `signed`, boxes that do not touch may come out negative, which saves a pass."""
-        width, height = shared_sides(corners(rows, axis=1), corners(columns.transpose(1, 0), axis=0))
+        ours, theirs = corners(rows, axis=1), corners(columns.transpose(1, 0), axis=0)
+        width, height = shared_sides(ours, theirs)
         shared = width.op("Relu") * (height if signed else height.op("Relu"))
-        theirs = areas(columns).reshape(1, -1) + TINY_AREA
-        return cls(shared / (areas(rows) + theirs - shared), shared, theirs)
+        column_areas = corner_areas(theirs) + TINY_AREA
+        return cls(shared / (corner_areas(ours) + column_areas - shared), shared, column_areas)

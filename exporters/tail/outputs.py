@@ -39,21 +39,19 @@ def add_tail(
     class_ids = found.classes.take(survival.rows)
     survivors = Boxes(clipped.take(survival.rows), class_ids.cast(), survival.logits, ranks)
     size = areas(survivors.xyxy).op("Sqrt") / graph.input(tensors.LONG_SIDE, (1,))
-    sums = graph.input(tensors.GIVEN_SUMS, (1, 2, budget.survivors)) if profile.fixed_shapes else None
+    graph.prefix = tensors.CALIBRATION_NODES if calibrate else tensors.TAIL_NODES
     if calibrate:
-        graph.prefix = tensors.CALIBRATION_NODES
-        own = _suppressed_sums(candidates, survivors, survival, budget.nms_iou, profile)
-        sums = own if sums is None else sums + own
-        mass, weighted_iou = (row.reshape(-1) for row in sums.split(1, 1, axis=1))
-        context = context_features(
-            survivors, content, mass, weighted_iou, found.anchor_best.take(survival.rows)
-        )
+        sums = _suppressed_sums(candidates, survivors, survival, budget.nms_iou, profile)
+    else:
+        sums = [survivors.logits * 0.0, survivors.logits * 0.0]
+    mass, weighted_iou = _with_earlier_runs(sums, budget.survivors) if profile.fixed_shapes else sums
+    if calibrate:
+        anchor_best = found.anchor_best.take(survival.rows)
+        context = context_features(survivors, content, mass, weighted_iou, anchor_best)
         logits = calibrated_logits(tables, survivors.logits, class_ids, size, context)
-        graph.prefix = tensors.TAIL_NODES
     else:
         logits, context = survivors.logits, size * np.zeros(len(FEATURES))
-    if profile.fixed_shapes and sums is not None:
-        graph.output(tensors.SUPPRESSED_SUMS, sums, (1, 2, budget.survivors))
+    graph.prefix = tensors.TAIL_NODES
 
     def table(*columns: Value) -> Value:
         return graph.concat([survivors.xyxy, *(column.unsqueeze(1) for column in columns)], axis=1)
@@ -83,21 +81,29 @@ def add_tail(
 
 def _suppressed_sums(
     candidates: Boxes, survivors: Boxes, survival: Survival, nms_iou: float, profile: Profile
-) -> Value:
-    """(1, 2, survivors): over the candidates that each suppresses, their scores, and score times IoU."""
-    graph, evidence = candidates.logits.graph, survival.evidence
+) -> list[Value]:
+    """Over the candidates that each survivor suppresses: their scores, and score times IoU."""
     if not profile.fixed_shapes:
-        rows = graph.op("Range", 0, leading_rows(evidence).op("Squeeze"), 1)
-        candidates, evidence = candidates.take(rows), evidence.take(rows)
+        # Here the evidence is the leading rows, so the others can be dropped.
+        count = leading_rows(survival.evidence)
+        candidates = Boxes(*(column.op("Slice", [0], count) for column in vars(candidates).values()))
     iou = Overlaps.of(survivors.xyxy, candidates.xyxy, signed=True).iou
     same_class = survivors.classes.unsqueeze(1).op("Equal", candidates.classes)
     behind = survival.rows.cast().unsqueeze(1) < candidates.ranks
-    suppressed = (iou > nms_iou) & (same_class & behind)
-    scores = evidence.where(candidates.logits.sigmoid(), 0.0)
-    # Where moves fewer bytes, but a CPU runs it slowly.
-    weights = suppressed.where(scores, 0.0) if profile.fixed_shapes else suppressed.cast() * scores
-    weighted_iou = (weights.unsqueeze(1) @ iou.unsqueeze(2)).reshape(-1)
-    return graph.concat([weights.sum(1), weighted_iou]).reshape(1, 2, -1)
+    suppressed, scores = (iou > nms_iou) & (same_class & behind), candidates.logits.op("Sigmoid")
+    if profile.fixed_shapes:
+        # Where moves fewer bytes than a product, but a CPU runs it slowly.
+        weights = suppressed.where(survival.evidence.where(scores, 0.0), 0.0)
+    else:
+        weights = suppressed.cast() * scores
+    return [weights.sum(1), (weights * iou).sum(1)]
+
+
+def _with_earlier_runs(sums: list[Value], survivors: int) -> list[Value]:
+    graph, shape = sums[0].graph, (1, len(sums), survivors)
+    totals = graph.input(tensors.GIVEN_SUMS, shape) + graph.concat(sums).reshape(*shape)
+    graph.output(tensors.SUPPRESSED_SUMS, totals, shape)
+    return totals.reshape(-1).split(*(survivors for _ in sums))
 
 
 def _add_flags(graph: Builder, found: Candidates, survival: Survival, limits: Limits) -> None:
