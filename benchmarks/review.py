@@ -21,7 +21,7 @@ from edgecal.sdk.reviewing.model import general
 from edgecal.sdk.reviewing.model.correction import Learner
 from edgecal.sdk.reviewing.model.estimates import precise_threshold
 from edgecal.sdk.reviewing.model.evidence import Answered
-from edgecal.sdk.reviewing.model.starts import Prior, starts_for
+from edgecal.sdk.reviewing.model.starts import Prior, general_start, starts_for
 from edgecal.sdk.reviewing.questions import Candidates, Chooser, Draw, is_time_to_refit, rivals_of
 from edgecal.sdk.runs.joining import select_images
 from edgecal.sdk.runs.results import read_results
@@ -279,15 +279,35 @@ def general_terms(runs: Sequence[Run]) -> None:
     steps, bends = (np.diff(np.eye(general.KNOTS), order, axis=0) for order in (1, 2))
     smooth = 10 * (steps.T @ steps + bends.T @ bends) + 0.1 * np.eye(general.KNOTS)
     penalty = block_diag(*[smooth] * len(knots), 2 * np.eye(3), 0.1 * np.eye(6 * len(runs)))
+    fitted = logistic_fit(matrix, offset, outcome, weight, penalty)
+    curves, rest = np.split(fitted, [general.KNOTS * len(knots)])
+    for (name, x), y in zip(knots.items(), curves.reshape(len(knots), -1), strict=True):
+        print(f'    "{name}": (({x[0]:.2f}, {x[-1]:.2f}), {tuple((y - y[0]).round(2).tolist())}),')
+    print(f"CLASS_WEIGHTS = {tuple(rest[:3].round(2).tolist())}")
+
+
+def usual_lift(runs: Sequence[Run]) -> None:
+    """What these detectors need beyond the terms that are in place, so run this again once those change."""
+    lifts = []
+    for run in runs:
+        outcome, counted = Matcher(run).outcomes(run.survivors.logit, HALF)
+        rows = np.flatnonzero(counted & (run.survivors.logit > -3.5))
+        logits = general_start(run.survivors, len(run.info.class_names)).logits(run.survivors, rows)
+        identity = np.eye(len(general.USUAL_LIFT.x))
+        hats = np.column_stack([np.interp(logits, general.USUAL_LIFT.x, hat) for hat in identity])
+        lifts.append(logistic_fit(hats, logits, outcome[rows], np.ones(len(rows)), 0.3 * identity))
+    print(f"USUAL_LIFT = Curve({general.USUAL_LIFT.x}, {tuple(np.mean(lifts, axis=0).round(2).tolist())})")
+
+
+def logistic_fit(
+    matrix: np.ndarray, offset: np.ndarray, outcome: np.ndarray, weight: np.ndarray, penalty: np.ndarray
+) -> np.ndarray:
     fitted = np.zeros(len(penalty))
     for _ in range(15):
         score = sigmoid(offset + matrix @ fitted)
         curvature = (matrix.T * weight * score * (1 - score)) @ matrix + penalty
         fitted += np.linalg.solve(curvature, (weight * (outcome - score)) @ matrix - penalty @ fitted)
-    curves, rest = np.split(fitted, [general.KNOTS * len(knots)])
-    for (name, x), y in zip(knots.items(), curves.reshape(len(knots), -1), strict=True):
-        print(f'    "{name}": (({x[0]:.2f}, {x[-1]:.2f}), {tuple((y - y[0]).round(2).tolist())}),')
-    print(f"CLASS_WEIGHTS = {tuple(rest[:3].round(2).tolist())}")
+    return fitted
 
 
 def general_sources(data: Path, work: Path) -> list[Run]:
@@ -307,7 +327,10 @@ def main() -> None:
     given = parser.parse_args()
     data, work = given.data, given.work
     if given.general:
-        return general_terms(general_sources(data, work))
+        runs = general_sources(data, work)
+        general_terms(runs)
+        usual_lift(runs)
+        return
     if given.only in (None, "quality"):
         coco = (collected(data, work, f"world-{x}", f"coco/{x}.json") for x in ("fit", "test"))
         quality("The stand-in on COCO, from images", *coco, given.plot)
@@ -322,7 +345,6 @@ def main() -> None:
         header = ["", "Error, unweighted", "Error, as reported", "Interval covers", "0.7 holds", "0.8 holds"]
         rows = [honesty(name, *results(data, name)) for name in ("coco_world_n", "voc_yolov3")]
         print_table("The share of boxes above 0.3 that are right, and promises of precision", header, rows)
-    return None
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from edgecal.sdk.reports.drift import reference_for
 from edgecal.sdk.reviewing.model.correction import Correction, Learner
 from edgecal.sdk.reviewing.model.evidence import Answered, answer_keys, has_seen
 from edgecal.sdk.reviewing.model.promise import promised_precision
-from edgecal.sdk.reviewing.model.starts import Prior, Start, covers_all, general_start, starts_for
+from edgecal.sdk.reviewing.model.starts import Prior, Start, covers_all, general_starts, starts_for
 from edgecal.sdk.reviewing.report import AnswersReport
 from edgecal.sdk.runs.joining import split_answers
 from edgecal.sdk.scoring.binding import fitted_on, tables_for
@@ -81,8 +81,8 @@ def fit_answers(
                 reviewed
             )
         context = {name: x for name, x in reviewed.survivors.context.items() if name not in features}
-        start = general_start(replace(reviewed.survivors, context=context), len(answers.eligible))
-        return learner([start]).fit().tables(reviewed)
+        fewer = replace(reviewed.survivors, context=context)
+        return learner(general_starts(fewer, len(answers.eligible))).fit().tables(reviewed)
 
     thresholds = {}
     # The best F1 and its like need recall, so they last only where most scores stay as they were.

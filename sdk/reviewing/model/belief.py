@@ -21,15 +21,17 @@ from edgecal.sdk.reviewing.model.starts import Start
 _LOGIT_KNOTS = np.array([-6, -3, -1.5, 0, 1.5, 3])
 _LOG_SIZE_KNOTS = np.log([0.02, 0.07, 0.2, 0.6])
 # Prior deviations of the surface in logits: its level, its slope, and its bends along each axis and both.
-_LEVEL, _SLOPE, _SCORE_BEND, _SIZE_BEND, _JOINT_BEND = 0.6, 0.12, 0.15, 0.25, 0.12
+_LEVEL, _SLOPE, _SCORE_BEND, _SIZE_BEND, _JOINT_BEND = 0.22, 0.08, 0.1, 0.18, 0.1
 # The rest of the surface's principal components hold under 1% of its variance.
 _SURFACE_TERMS = 10
 # Prior deviations of the weights on a class's traits.
-_TRAIT_SPREADS = np.array([0.07, 0.5, 0.7])
+_TRAIT_SPREADS = np.array([0.04, 0.3, 0.4])
 
-# Rates of wrong answers, and factors on the prior's deviations, each with its prior probability.
+# Rates of wrong answers, each with its prior probability.
 WRONG_RATES = ((0.003, 0.65), (0.05, 0.27), (0.15, 0.08))
-WIDTHS = ((1.0, 0.85), (2.2, 0.15))
+# Some detectors are far off, and some have a scale for each prompt: factors on the deviations of the
+# surface and of the classes' offsets, each pair with its prior probability.
+WIDTHS = (((1.0, 1.0), 0.72), ((2.5, 1.0), 0.1), ((2.0, 2.3), 0.1), ((5.0, 2.3), 0.08))
 _MOST_STEPS, _TOLERANCE = 50, 1e-3
 
 
@@ -117,8 +119,10 @@ def learn(terms: Terms, correct: np.ndarray, classes: int, boxed: Terms | None =
         known, score = boxed.matrix(answered), sigmoid(boxed.start)
         held = (known.T * (score * (1 - score))) @ known
     modes, log_weights = [], []
-    for (width, width_chance), (rate, rate_chance) in product(WIDTHS, WRONG_RATES):
-        prior = np.eye(len(held)) / width**2 + held
+    for ((surface, offsets), width_chance), (rate, rate_chance) in product(WIDTHS, WRONG_RATES):
+        widths = np.ones(len(held))
+        widths[:_SURFACE_TERMS], widths[terms.shared.shape[1] :] = surface, offsets
+        prior = np.diag(widths**-2) + held
         guess = modes[-1].coefficients if modes else np.zeros(len(held))
         modes.append(_mode(matrix, terms.start, correct, prior, rate, guess))
         log_weights.append(modes[-1].log_evidence + np.log(width_chance * rate_chance))

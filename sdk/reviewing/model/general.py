@@ -31,6 +31,8 @@ _CONTEXT: dict[str, tuple[tuple[float, float], tuple[float, ...]]] = {
 }
 # Logits for each unit of `class_statistics`.
 CLASS_WEIGHTS = (0.09, -0.28, 0.05)
+# Both detectors understate their boxes even so: logits to add, by the logit. Not every detector does.
+USUAL_LIFT = Curve((-4.0, -2.0, 0.0, 1.5, 3.0), (0.71, 0.48, 0.58, 0.58, 1.65))
 
 _COUNTED_SCORE = 0.01
 # A class's ratios are drawn towards those of all boxes, as if it had this much of their mass besides.

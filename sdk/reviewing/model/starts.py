@@ -1,12 +1,13 @@
 """Where a fit to answers begins: a calibrator, the general context terms, or the raw scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import msgspec
 import numpy as np
 
 from edgecal.runtime.calibration.calibrator import Calibrator
-from edgecal.runtime.calibration.tables import Curve, Tables, sigmoid
+from edgecal.runtime.calibration.tables import LOGIT_LIMIT, Curve, Surface, Tables, sigmoid
 from edgecal.runtime.errors import EdgecalError
 from edgecal.runtime.formats.identity import is_padding
 from edgecal.runtime.formats.run import Answers, Run, Survivors
@@ -16,11 +17,9 @@ from edgecal.sdk.reviewing.model.evidence import has_seen
 Origin = Literal["calibrator", "general", "raw"]
 
 # The prior deviation of a class's own offset, in logits: beside its peers, and for a new prompt.
-_CLASS_SPREAD, _NEW_CLASS_SPREAD = 0.35, 0.7
+_CLASS_SPREAD, _NEW_CLASS_SPREAD = 0.35, 0.85
 # How far the general curves may be scaled, as a share; and how far each may tilt over its range, in logits.
 _CONTEXT_SCALE_SPREAD, _CONTEXT_TILT_SPREAD = 0.15, 0.2
-# The general terms came from other detectors, so they count for a little less than they did there.
-_GENERAL_SHARE = 0.9
 # The context curves together may add what they add to this share of the boxes, and no more.
 _UNDER_LIMIT = 0.995
 
@@ -41,7 +40,7 @@ class Start:
     @property
     def class_offsets(self) -> np.ndarray:
         """Logits that are added to the tables'."""
-        return _GENERAL_SHARE * self.class_traits @ general.CLASS_WEIGHTS
+        return self.class_traits @ general.CLASS_WEIGHTS
 
     def logits(self, found: Survivors, rows: np.ndarray) -> np.ndarray:
         context = {name: found.context[name][rows] for name in self.tables.context}
@@ -96,13 +95,21 @@ def starts_for(run: Run, prior: Prior | None, eligible: np.ndarray) -> list[Star
     starts = [prior.start(run, eligible)] if prior else []
     # Only the prior can leave the classes that were not reviewed as they are.
     if prior is None or covers_all(eligible, run.info.class_names):
-        starts += [general_start(run.survivors, len(eligible)), _raw_start(len(eligible))]
+        starts += [*general_starts(run.survivors, len(eligible)), _raw_start(len(eligible))]
     return starts
 
 
 def _raw_start(classes: int) -> Start:
     spread, every = np.full(classes, _CLASS_SPREAD), np.ones(classes, bool)
     return Start("raw", Tables(), np.zeros((classes, 3)), spread, every)
+
+
+def general_starts(found: Survivors, classes: int) -> list[Start]:
+    """For a detector whose scores are about right on average, and for one that understates them."""
+    level, lift = general_start(found, classes), general.USUAL_LIFT
+    x = np.array([-LOGIT_LIMIT, *lift.x, LOGIT_LIMIT])
+    lifted = Surface((1.0,), (Curve(tuple(x.tolist()), tuple((x + lift(x)).tolist())),))
+    return [level, replace(level, tables=msgspec.structs.replace(level.tables, shared=lifted))]
 
 
 def general_start(found: Survivors, classes: int) -> Start:
@@ -118,7 +125,7 @@ def general_start(found: Survivors, classes: int) -> Start:
     curves, tilts = {}, []
     for name, column in found.context.items():
         curve = general.general_curve(name, column[rows])
-        curves[name] = centred(curve.x, _GENERAL_SHARE * np.array(curve.y), column[rows])
+        curves[name] = centred(curve.x, np.array(curve.y), column[rows])
         tilts.append(
             {name: centred(curve.x, np.linspace(0, _CONTEXT_TILT_SPREAD, len(curve.x)), column[rows])}
         )
