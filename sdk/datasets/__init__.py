@@ -112,11 +112,22 @@ def _load(path: Path, finder: Finder, options: LabelOptions, find_images: bool) 
         except NoLabels as failure:
             failures.append(failure)
             continue
+        if found.format.per_image:
+            reading.pass_over(
+                f"files that are not {found.format.name}", _damaged(found, formats, candidates, reading)
+            )
         for other in formats:
             unread = [file for file in other.files if other is not found and file not in reading.files]
             reading.pass_over(f"{other.format.name} files, in favour of the {found.format.name} ones", unread)
         return replace(data, notes=tuple(reading.notes), label_files=tuple(reading.files), read_with=options)
     raise failures[0]
+
+
+def _damaged(found: Found, formats: list[Found], candidates: list[Path], reading: Reading) -> list[Path]:
+    """Files of no known format that lie among those that were read, with the same suffix."""
+    known = {file for other in formats for file in other.files}.union(reading.files)
+    places = {(file.parent, file.suffix) for file in found.files if file in reading.files}
+    return [file for file in candidates if file not in known and (file.parent, file.suffix) in places]
 
 
 def _read(found: Found, reading: Reading, find_images: bool) -> Dataset:

@@ -96,6 +96,15 @@ def _labels(listing: Listing, reading: Reading) -> tuple[dict[Id, str], Labels, 
         "points, lines and other marks that give no box",
         [f"{id_!r} in {listing.entries[entry].name}" for entry, id_ in listing.unboxed],
     )
+    nameless = {id_ for id_, name in zip(number, names.values(), strict=True) if not name.strip()}
+    reading.pass_over(
+        "boxes of a class that has no name",
+        [
+            f"class {box[1]!r} in {listing.entries[box[0]].name}"
+            for box in listing.boxes
+            if box[1] in nameless
+        ],
+    )
     labels = Labels(
         image,
         class_id,
@@ -127,13 +136,13 @@ def _unknown_class(listing: Listing, unknown: Id, called: list[Id]) -> EdgecalEr
 def _corners(
     numbers: np.ndarray, image: np.ndarray, listing: Listing, reading: Reading
 ) -> tuple[np.ndarray, bool]:
-    def refuse(wrong: np.ndarray, problem: str) -> None:
+    def refuse(wrong: np.ndarray | np.bool_, problem: str) -> None:
         if wrong.any():
             entry, stated = listing.entries[image[wrong][0]], numbers[wrong][0].tolist()
             raise EdgecalError(f"{entry.source} gives {entry.name!r} the box {stated}, {problem}")
 
     box_format = reading.options.box_format or listing.box_format
-    refuse(~(np.abs(numbers) < _LARGEST_NUMBER).all(axis=1), "which has a missing or absurd number.")
+    refuse(np.any(~(np.abs(numbers) < _LARGEST_NUMBER), axis=1), "which has a missing or absurd number.")
     in_shares = listing.in_shares if reading.options.box_format is None else False
     if in_shares:
         refuse(

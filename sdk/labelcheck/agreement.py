@@ -22,7 +22,7 @@ _LOOSELY_COPIED_SHARE = 0.7
 
 def unrelated_labels(evidence: Evidence, sizes: np.ndarray) -> Problem | None:
     """Compares the best detections, half as many as there are objects, with chance."""
-    objects = np.count_nonzero(~evidence.crowd)
+    objects = int(np.sum(~evidence.crowd))
     counts = ~evidence.excused & np.isin(evidence.found.image, evidence.labels.image)
     counts &= np.isin(evidence.found.class_id, evidence.labels.class_id)
     rows = np.flatnonzero(counts)
@@ -54,8 +54,8 @@ def _right_by_chance(evidence: Evidence, best: np.ndarray, sizes: np.ndarray) ->
             rows, boxes = best[found.image[best] == image], own[other]
             moved = labels.xyxy[boxes] * np.tile(sizes[image] / sizes[other], 2)
             on_box = paired_iou(found.xyxy[rows, None], moved) >= MATCHING_IOU
-            right += np.count_nonzero(
-                (on_box & (found.class_id[rows, None] == labels.class_id[boxes])).any(axis=1)
+            right += int(
+                np.sum((on_box & (found.class_id[rows, None] == labels.class_id[boxes])).any(axis=1))
             )
     return right / _SHUFFLES
 
@@ -67,7 +67,7 @@ def copied_labels(evidence: Evidence) -> Problem | None:
     alike = np.zeros(len(evidence.iou), bool)
     alike[pairs] = (evidence.iou[pairs] >= _COPY_IOU) | (np.abs(offsets) < _COPY_PIXELS).all(axis=1)
     copies = evidence.leading_pairs(alike)
-    objects = np.count_nonzero(~evidence.crowd)
+    objects = int(np.sum(~evidence.crowd))
     distinct = len(np.unique(evidence.labels.xyxy[evidence.label[copies]], axis=0))
     if distinct < _FEWEST_COPIES or len(copies) < _LOOSELY_COPIED_SHARE * objects:
         return None

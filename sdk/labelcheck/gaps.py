@@ -10,9 +10,9 @@ from edgecal.sdk.labelcheck.evidence import Evidence, Problem
 
 # A detection is confident from this logit, or from the median of those that are right if that is lower.
 _CONFIDENT_LOGIT = 0.5
-# A class without any box is in question once it is confidently found in this many images. For a
-# detector of low scores, whose false alarms differ less from its finds, also in this share of them.
-_FEWEST_NEVER_BOXED, _NEVER_BOXED_SHARE = 8, 0.06
+# A class without any box is in question once it passes that logit in this many images. The lower
+# limit lets more false alarms through, so past that one alone it needs more images, and this share of all.
+_FEWEST_NEVER_BOXED, _NEVER_BOXED_SHARE = 8, 0.12
 # One with boxes, once it lacks them in this many such images, and in this share of them.
 _FEWEST_UNBOXED, _UNBOXED_SHARE = 12, 0.7
 # Images without boxes are, once this many and this share of all images hold a confident detection,
@@ -56,15 +56,16 @@ def _unboxed_classes(
     stray = rows[~(has_box | mistaken)[rows]]
     seen, missing = images_with(rows), images_with(stray)
     seldom = missing >= np.maximum(_FEWEST_UNBOXED, _UNBOXED_SHARE * seen)
-    never = missing >= max(_FEWEST_NEVER_BOXED, _NEVER_BOXED_SHARE * len(evidence.images))
+    never = missing >= max(_FEWEST_UNBOXED, _NEVER_BOXED_SHARE * len(evidence.images))
     never |= images_with(stray[evidence.logit[stray] > _CONFIDENT_LOGIT]) >= _FEWEST_NEVER_BOXED
     doubtful = np.flatnonzero(np.where(boxed, seldom, never))
     if not len(doubtful):
         return None
     counts = [
-        f"{names[c]!r} (no box in {missing[c]} of the {seen[c]} images where it is found)" for c in doubtful
+        f"{names[c]!r} (no box in {missing[c]} of the {seen[c]} images where it is found)"
+        for c in doubtful.tolist()
     ]
-    listed = shlex.quote(",".join(_as_field(names[c]) for c in doubtful))
+    listed = shlex.quote(",".join(_as_field(names[c]) for c in doubtful.tolist()))
     return Problem(
         "The labels list classes that are confidently detected, but seldom or never boxed: "
         f"{first_few(counts, 8)}. "
@@ -80,14 +81,14 @@ def _boxed_otherwise(
     evidence: Evidence, stray: np.ndarray, doubtful: np.ndarray, names: Sequence[str]
 ) -> str:
     """A sentence on the first of these classes whose detections mostly lie on boxes of another."""
-    for class_id in doubtful:
+    for class_id in doubtful.tolist():
         own = stray[evidence.found.class_id[stray] == class_id]
         pairs = evidence.on_object & np.isin(evidence.detection, own)
         counts = np.bincount(evidence.labels.class_id[evidence.label[pairs]], minlength=1)
         if 2 * counts.max() > len(own):
             return (
                 f" But most detections of {names[class_id]!r} are on boxes labelled "
-                f"{names[counts.argmax()]!r}: "
+                f"{names[int(counts.argmax())]!r}: "
                 "if the class list is out of order, correct it, or see --class-map and --class-offset."
             )
     return ""

@@ -59,12 +59,14 @@ def recognises(file: Path, start: str) -> bool:
 def read(files: list[Path], reading: Reading) -> Listing:
     file, split = file_of_split(files, reading)
     what = f"The Label Studio file {file}"
-    rows = decode_json(reading.text(file, "labels file"), list[dict[str, Any]] | dict[str, Any], what)
+    text = reading.text(file, "labels file")
+    # One task may stand alone, as the API gives it.
+    rows = decode_json(f"[{text}]" if text.lstrip().startswith("{") else text, list[dict[str, Any]], what)
     listing = Listing(f"{file.resolve().parent.name}/{file.stem}", in_shares=True)
     # JSON-MIN repeats a task for each of its annotations, so those are gathered by image.
     by_image: dict[str, list[_Annotation]] = {}
     try:
-        for row in rows if isinstance(rows, list) else [rows]:
+        for row in rows:
             task = msgspec.convert(row if "data" in row else _from_minimal(row), _Task, strict=False)
             done = [entry for entry in task.annotations + task.completions if not entry.was_cancelled]
             by_image.setdefault(_image_name(task.data, file), []).extend(done)

@@ -47,12 +47,17 @@ def read(files: list[Path], reading: Reading) -> Listing:
         entry.size = (document.image_width or 0, document.image_height or 0)
         entry.path = reading.find(entry)
         # By default LabelMe keeps a copy of the image in the file, so people pass on the JSON alone.
-        if entry.path is None and (copy := decode_json(bytes(document.image_data), bytes | None, what)):
+        if entry.path is None and (copy := _embedded_image(document, what)):
             scratch = scratch or scratch_folder()
             entry.path = scratch / f"{len(listing.entries)}.jpg"
             entry.path.write_bytes(copy)
         listing.add(entry, map(_shape, document.shapes))
     return listing
+
+
+def _embedded_image(document: _Document, what: str) -> bytes:
+    text = bytes(document.image_data)
+    return b"" if text == b"null" else decode_json(text, bytes, what)
 
 
 def _shape(shape: _Shape) -> Shape:

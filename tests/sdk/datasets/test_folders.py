@@ -242,3 +242,10 @@ def test_a_data_set_made_of_links(tmp_path):
         (tmp_path / "set" / name).symlink_to(store / name)
     (tmp_path / "set/again").symlink_to(tmp_path / "set")
     assert stems(sdk.read_dataset(tmp_path / "set")) == "c"
+
+
+def test_an_emptied_file_and_a_nameless_class_are_named(tmp_path):
+    data = read(tmp_path / "1", {"a.jpg": IMAGE, "a.xml": voc(), "b.jpg": IMAGE, "b.xml": ""})
+    assert "not Pascal VOC (1): b.xml" in data.notes[-1]
+    data = read(tmp_path / "2", {"a.jpg": IMAGE, "a.txt": YOLO_ROW, "data.yaml": "names: {1: dog}"})
+    assert "no name (1): class 0 in a.jpg" in data.notes[0]
