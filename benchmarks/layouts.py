@@ -92,7 +92,9 @@ def checkpoint(options, design):
         return peers.checkpoint(options.data, path, design=design)
     detector, model = YOLO(checkpoint(options, design.replace("-seg", ""))).model, YOLO(design).model
     model.load_state_dict(detector.state_dict(), strict=False)
-    model.names, model.pe = detector.names, getattr(detector, "pe", None)
+    model.names = detector.names
+    if hasattr(detector, "pe"):
+        model.pe = detector.pe
     torch.save({"model": model.eval(), "train_args": {}}, path)
     return path
 

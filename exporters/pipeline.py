@@ -95,10 +95,10 @@ def build_graph(
     outputs = outputs or Outputs()
     outputs.protect([path, options.classes, options.text_embeddings, *_files_in(path, options.text_model)])
     model = None if is_checkpoint(path) else load_model(path, outputs)
-    for entry in model.metadata_props if model else ():
-        if entry.key == METADATA_KEY:
-            outputs.protect([encoder_path(path)])
-            return _as_exported(model, ModelSpec.decode(entry.value, str(path)), options, path)
+    metadata = {entry.key: entry.value for entry in model.metadata_props} if model else {}
+    if model and METADATA_KEY in metadata:
+        outputs.protect([encoder_path(path)])
+        return _as_exported(model, ModelSpec.decode(metadata[METADATA_KEY], str(path)), options, path)
     _refuse_early(model, options, images, path)
 
     def read(options: GraphOptions) -> Source:

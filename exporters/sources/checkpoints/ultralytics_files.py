@@ -30,7 +30,9 @@ class PickledModel:
         model = (saved.get("ema") or saved.get("model")) if isinstance(saved, dict) else None
         if not isinstance(model, Record):
             return cls()
-        tensors, layers, pending = {}, {}, [("", model)]
+        tensors: dict[str, Tensor] = {}
+        layers: dict[str, str] = {}
+        pending = [("", model)]
         while pending and len(layers) < _MOST_MODULES:
             path, module = pending.pop()
             layers[path.rstrip(".")] = module.kind
