@@ -107,7 +107,9 @@ def exports(options):
     for design, flags in CASES:
         source = checkpoint(options, design)
         size = (flags or {}).get("imgsz", 640)
-        theirs = YOLO(source).predict(frame, conf=0.001, imgsz=size, rect=False)[0].boxes.data.numpy()[0]
+        theirs = YOLO(source).predict(frame, conf=0.001, imgsz=size, rect=False)[0].boxes.data.numpy()
+        # With random weights, YOLO26 gives some boxes inside out.
+        theirs = theirs[(theirs[:, 2:4] > theirs[:, :2]).all(axis=1)][0]
         file = (
             source
             if flags is None

@@ -1,7 +1,7 @@
 """A source from a user's ONNX graph.
 
 Shapes narrow down what its outputs mean. Values settle it: a true reading puts nearly every anchor
-inside its own box.
+inside its own box. Failing that, the structure of the head does.
 """
 
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ from edgecal.exporters.sources import mending, vocabulary
 from edgecal.exporters.sources.checkpoints.text_tower import TextTower
 from edgecal.exporters.sources.families import FAMILIES
 from edgecal.exporters.sources.family import Output
+from edgecal.exporters.sources.head import find_head
 from edgecal.exporters.sources.layouts import BOXES, SCORES, Grid, Layout, require_finite, standardise
 from edgecal.exporters.sources.loading import weights_hash
 from edgecal.exporters.sources.source import OpenVocabulary, Prompts, Source
@@ -180,6 +181,7 @@ def _for_one_image(
 
 def _recognise(model: onnx.ModelProto, feeds: Mapping[str, np.ndarray], source: _Graph) -> Layout:
     shapes = {name: value.shape for name, value in runner(model)(feeds).items()}
+    doubtful = []
     for strides in _STRIDE_SETS:
         grid, graph = Grid(source.size, strides), Builder("edgecal/layout", opset_of(model))
         outputs = [Output(graph.value(name), shape) for name, shape in shapes.items()]
@@ -191,8 +193,15 @@ def _recognise(model: onnx.ModelProto, feeds: Mapping[str, np.ndarray], source: 
             )
             image = feeds[source.image.name] * np.float32(255 / family.preprocessing.divisor)
             scores, boxes = runner(decoded)({**feeds, source.image.name: image}).values()
-            if _plausible(scores, boxes, grid):
-                return Layout(reading.name, decoded, grid, grid.count, scores.shape[1], family.preprocessing)
+            layout = Layout(reading.name, decoded, grid, grid.count, scores.shape[1], family.preprocessing)
+            if scores.min() >= -1e-6 and scores.max() <= 1 + 1e-6:
+                if _are_around_their_anchors(boxes, grid):
+                    return layout
+                doubtful.append(layout)
+    # YOLO26's distances may be negative where there is no object. Its head's structure proves the reading.
+    for layout in doubtful:
+        if len(feeds) == 1 and find_head(layout):
+            return layout
     listed = ", ".join(f"{own_name(name)} {shape}" for name, shape in shapes.items())
     raise EdgecalError(
         "Expected a detector with one box and one score per class at every anchor; "
@@ -200,11 +209,10 @@ def _recognise(model: onnx.ModelProto, feeds: Mapping[str, np.ndarray], source: 
     )
 
 
-def _plausible(scores: np.ndarray, boxes: np.ndarray, grid: Grid) -> bool:
+def _are_around_their_anchors(boxes: np.ndarray, grid: Grid) -> bool:
     centres, strides = grid.anchors()
     reach = np.hstack([centres - boxes[:, :2], boxes[:, 2:] - centres])
     # YOLOX may put a box a cell or two from its anchor. No head reaches several frames away.
     near = (reach > -2 * strides).all(axis=1) & (reach < 4 * max(*grid.input_size, 512)).all(axis=1)
     upright = (boxes[:, 2:] >= boxes[:, :2]).all(axis=1)
-    are_probabilities = scores.min() >= -1e-6 and scores.max() <= 1 + 1e-6
-    return bool((near & upright).mean() > _LEAST_PLAUSIBLE_SHARE and are_probabilities)
+    return bool((near & upright).mean() > _LEAST_PLAUSIBLE_SHARE)

@@ -51,7 +51,7 @@ def find_head(layout: Layout) -> list[Level] | None:
     if len(lasts) != 2 * len(pairs) or any(len(pair) != 2 for pair in pairs):
         return None
     starts = [[_linear_start(index, node) for node in pair] for pair in pairs]
-    probe = index.between([name for pair in starts for name in pair], [SCORES, BOXES])
+    probe = index.between(list({name: None for pair in starts for name in pair}), [SCORES, BOXES])
     if len(probe.graph.input) != len(lasts) or not _is_closed(probe):
         return None
     cut = [

@@ -47,12 +47,13 @@ def cut_before_nms(model: onnx.ModelProto) -> onnx.ModelProto:
     nms = suppressors[0]
     head = index.ancestors(nms.input[:2], stop=lambda node: node.op_type == "Conv")
     joins = [
-        n
-        for n in head
-        if n.op_type == "Concat" and len(n.input) == 2 and index.made_by(n.input[1], "Sigmoid")
+        n for n in head if n.op_type == "Concat" and n.input[1:] and index.made_by(n.input[1], "Sigmoid")
     ]
     if len(joins) == 1:
-        return rebuild(model, outputs=list(joins[0].output))
+        # Ultralytics joins the boxes, the scores, and then any masks or keypoints.
+        graph = Builder("edgecal/before_nms", opset_of(model))
+        table = graph.concat([graph.value(x) for x in joins[0].input[:2]], attribute(joins[0], "axis"))
+        return rebuild(model, graph, outputs=[table.name])
     boxes, scores = (
         node.input[0] if (node := index.made_by(name, step)) else name
         for name, step in zip(nms.input, ("Unsqueeze", "Transpose"), strict=False)

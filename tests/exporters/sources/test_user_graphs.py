@@ -11,6 +11,7 @@ from support import DEMO_MODEL, as_rows, assert_same, frame
 from edgecal import sdk
 from edgecal.exporters.graph.builder import Builder, tensor_info
 from edgecal.exporters.graph.editing import Index, attribute, copy_node, rebuild, simplify
+from edgecal.exporters.sources.layouts import Grid, decode_maps
 from edgecal.runtime import Detector, EdgecalError
 from edgecal.runtime.formats.vocabulary import read_classes
 from edgecal.sdk.demo.scenes import CLASS_NAMES
@@ -146,6 +147,22 @@ def test_reparameterised_attention_is_recognised_and_can_be_resized(model, plain
     model = rebuild(model, graph, replace=replace)
     assert_detects_like(exported(model, tmp_path), plain)
     assert exported(model, tmp_path, input_size=(128, 256)).spec.identity.input_size == (128, 256)
+
+
+def test_a_head_whose_distances_may_be_negative(tmp_path):
+    """YOLO26 has no bins, so most of its boxes can be inside out where there is no object."""
+    graph, random, grid = Builder("head"), np.random.default_rng(0), Grid((64, 64), (8, 16, 32))
+    image = graph.input("images", (1, 3, 64, 64))
+    maps = [(image - 0.5).op("AveragePool", kernel_shape=(n, n), strides=(n, n)) for n in grid.strides]
+    logits, sides = (
+        [(x * float(n)).op("Tanh").op("Conv", random.normal(size=(n, 3, 1, 1)), np.zeros(n)) for x in maps]
+        for n in (6, 4)
+    )
+    logits, boxes = decode_maps(logits, sides, 1, grid)
+    low, high = boxes.split(2, 2, axis=1)
+    table = graph.concat([(low + high) * 0.5, high - low, logits.op("Sigmoid")], axis=1)
+    graph.output("output0", table.transpose(1, 0).unsqueeze(0), (1, 10, grid.count))
+    assert exported(graph.model(), tmp_path).spec.head == "Ultralytics, linear, no fold needed"
 
 
 def test_nan_is_named(model, tmp_path):
