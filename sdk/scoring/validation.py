@@ -32,7 +32,7 @@ class CrossValidation:
     def __init__(self, whole: Matcher, correctness: Correctness) -> None:
         self.samples, self.correctness = Samples.of(whole, correctness), correctness
         _check_enough(self.samples)
-        scenes = len(np.unique(self.samples.scene))
+        scenes = len(np.unique(whole.scenes[self.samples.image]))
         self.cautions = _few_scenes(scenes)
         self._fold = _folds(whole, self.samples)
         if len(self.samples) > _ONE_FOLD_FROM:
@@ -92,7 +92,7 @@ def _check_enough(samples: Samples) -> None:
 
 def _folds(matcher: Matcher, samples: Samples) -> np.ndarray:
     """Each image's fold. One scene can only be split by image."""
-    sampled = np.isin(matcher.scenes, samples.scene)
+    sampled = np.isin(matcher.scenes, matcher.scenes[samples.image])
     one_scene = len(np.unique(matcher.scenes[sampled])) == 1
     units = np.arange(matcher.images) if one_scene else matcher.scenes
     # Scenes with nothing to fit on are dealt apart, so that they cannot leave a fit with no data.
