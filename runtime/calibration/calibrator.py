@@ -141,7 +141,17 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         as_output(path, kinds.CALIBRATOR, overwrite).write(msgspec.json.encode(self))
 
     def bound_to(self, identity: Identity) -> "Calibrator":
-        """This calibrator in the detector's class order, or an error naming why it does not belong."""
+        """This calibrator in a detector's class order.
+
+        Args:
+            identity: The detector's.
+
+        Returns:
+            The calibrator, with the classes that it lacks marked as estimated.
+
+        Raises:
+            EdgecalError: It was fitted for another detector. The message names the difference.
+        """
         if self.identity is not None:
             if differences := identity.differences(self.identity):
                 raise EdgecalError(
@@ -164,6 +174,13 @@ class Calibrator(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         Adding or dropping a prompt moves the features that look at other classes' boxes, and may move
         the raw scores, so it ends every promise. With `scores_unchanged`, and tables without such
         features, a promise stays if all of the classes that earned it do.
+
+        Args:
+            names: The new prompts, in order.
+            scores_unchanged: Whether each prompt's raw scores are independent of the other prompts.
+
+        Returns:
+            The calibrator for those prompts, with its identity unchanged.
         """
         moved = self.relisted(names)
         if _keys(names) == _keys(self.class_names):

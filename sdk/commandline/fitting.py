@@ -141,7 +141,7 @@ def evaluate(
 ) -> None:
     """Measure calibration and accuracy or, without labels, drift.
 
-    Give it runs, a results file, or an exported model followed by a data set or footage.
+    Give it runs, a results file, or a model followed by a data set or footage.
     """
     from edgecal.sdk.commands import evaluation
     from edgecal.sdk.reports.rendering import render_findings

@@ -100,7 +100,8 @@ def fit_tta(
     outputs.protect([*data.files, label_options.class_map])
     if data.labels.answers is not None:
         raise EdgecalError(f"An ensemble needs labelled boxes, and {dataset} holds yes-or-no answers.")
-    spec = build_graph(model, replace(graph_options, precision=None), outputs=outputs).spec
+    in_fp32 = replace(graph_options, precision=None, int8_tolerance=None)
+    spec = build_graph(model, in_fp32, outputs=outputs).spec
     sizes = _input_sizes(spec.identity.input_size, scales)
     paths = [output.with_suffix(f".{height}x{width}.onnx") for height, width in sizes]
     model_files = [ModelFiles.claim(outputs, path).with_reference(outputs, spec) for path in paths]

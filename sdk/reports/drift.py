@@ -68,12 +68,12 @@ def drift_verdict(result: DriftCheck) -> list[str]:
     if result.drifted:
         return [
             seen,
-            f"This footage is unlike the calibration data {distance}: {result.reason}.",
+            f"Drift {distance}: {result.reason}.",
             f"Next: the confidences and any promise may not hold here, so {review}, and calibrate on those.",
         ]
     return [
         seen,
-        f"No drift: {result.reason} {distance}.",
+        f"No drift {distance}: {result.reason}.",
         "Next: keep the calibrator. Likeness does not prove its confidences; only labels or answers can.",
     ]
 

@@ -94,7 +94,8 @@ def test_test_time_augmentation(tmp_path, scenes):
         )
 
 
-def test_a_failed_tta_leaves_earlier_files_alone(tmp_path, scenes, monkeypatch):
+def test_a_failed_tta_leaves_earlier_files_alone(tmp_path, tmp_path_factory, monkeypatch):
+    scenes = write_scenes(tmp_path_factory.mktemp("few") / "labels.json", range(20))
     names = ("tta.json", "tta.128x128.onnx", "tta.128x128.run.npz", "tta.256x256.onnx", "tta.256x256.run.npz")
     for name in names:
         (tmp_path / name).write_text("earlier")
