@@ -58,9 +58,9 @@ def _copied_per_frame(model: onnx.ModelProto, batch: int, share_network: bool) -
             graph.nodes.append(copy := copy_node(node, inputs, outputs))
             copy.name = f"{node.name or outputs[0]}#{frame}"
     for info in model.graph.output:
-        rows = graph.concat([graph.value(f"{info.name}#{frame}") for frame in range(batch)])
+        whole = graph.concat([graph.value(f"{info.name}#{frame}") for frame in range(batch)])
         dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type).type
-        graph.output(info.name, rows, dimensions(_repeated(info, batch)), dtype)
+        graph.output(info.name, whole, dimensions(_repeated(info, batch)), dtype)
     # Given this way, even unused inputs stay, and the runtime sets them all.
     graph.inputs = [_repeated(x, batch) if x.name in _PER_FRAME else x for x in model.graph.input]
     return rebuild(model, graph, nodes=kept, inputs=[], outputs=graph.outputs)

@@ -7,7 +7,7 @@ from edgecal.exporters.graph.editing import dimensions
 from edgecal.runtime.formats.spec import ModelSpec
 
 NAME, CONFIG_FILE = "detector", "config.pbtxt"
-_TYPES = {
+_TYPES: dict[int, str] = {
     onnx.TensorProto.FLOAT: "TYPE_FP32",
     onnx.TensorProto.INT32: "TYPE_INT32",
     onnx.TensorProto.UINT8: "TYPE_UINT8",

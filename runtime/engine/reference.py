@@ -65,14 +65,14 @@ class Reference:
     @classmethod
     def of(cls, model: PathLike) -> "Reference":
         """The one beside `model`."""
-        path = reference_path(model)
+        path, digest = reference_path(model), _digest(model)
         if not path.is_file():
             raise EdgecalError(
                 f"Cannot find {path}. Copy it along with the model, or name frames with --images."
             )
         arrays = read_arrays(path, "reference file")
         remedy = "Export again, or name frames with --images."
-        if str(arrays.get("model")) != _digest(model):
+        if str(arrays.get("model")) != digest:
             raise EdgecalError(f"{path} was made for another model. {remedy}")
         if str(arrays.get("version")) != str(VERSION):
             raise EdgecalError(f"{path} has a format that this release cannot read. Upgrade edgecal.")

@@ -36,7 +36,8 @@ class Stream:
         size = int(np.prod(shape)) * dtype.itemsize
         address = self._cuda("cudaHostAlloc", size, self._cuda.api.cudaHostAllocDefault)
         self._resources.callback(self._cuda, "cudaFreeHost", address)
-        return np.frombuffer((ctypes.c_byte * size).from_address(int(address)), dtype).reshape(shape)
+        memory = (ctypes.c_byte * size).from_address(int(address))
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
     def device_memory(self, size: int) -> int:
         address = self._cuda("cudaMalloc", size)

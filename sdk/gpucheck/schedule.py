@@ -139,6 +139,8 @@ class Schedule:
             outcome = trial()
         except EdgecalError as error:
             outcome = Outcome(False, str(error), {})
+        except Exception as error:  # Surprises from NVIDIA's libraries are what this check is for.
+            outcome = Outcome(False, repr(error), {})
         except KeyboardInterrupt:
             self.steps.append(Step(name, precision, "not run", "interrupted"))
             raise
