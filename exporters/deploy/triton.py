@@ -12,6 +12,9 @@ _TYPES: dict[int, str] = {
     onnx.TensorProto.INT32: "TYPE_INT32",
     onnx.TensorProto.UINT8: "TYPE_UINT8",
 }
+_WITHOUT_TF32 = """optimization { execution_accelerators { gpu_execution_accelerator [
+  { name: "cuda", parameters { key: "use_tf32", value: "0" } }
+] } }"""
 
 
 def config(model: onnx.ModelProto, spec: ModelSpec) -> str:
@@ -24,7 +27,9 @@ def config(model: onnx.ModelProto, spec: ModelSpec) -> str:
         *(_tensor("input", info) for info in model.graph.input),
         *(_tensor("output", info) for info in model.graph.output),
     ]
-    if not spec.profile.builds_engine:
+    if spec.profile.builds_engine:
+        lines += ["# TF32 would round the products that give boxes and scores to ten bits.", _WITHOUT_TF32]
+    else:
         lines += ["# This export was made for a CPU.", "instance_group [{ count: 1, kind: KIND_CPU }]"]
     return "\n".join(lines) + "\n"
 

@@ -21,11 +21,11 @@ from edgecal.runtime.formats.spec import IMAGE
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
-_TENSORRT_PROVIDER = "TensorrtExecutionProvider"
+_TENSORRT_PROVIDER, _CUDA_PROVIDER = "TensorrtExecutionProvider", "CUDAExecutionProvider"
 _PROVIDERS = {
     "ort-cpu": ["CPUExecutionProvider"],
-    "ort-cuda": ["CUDAExecutionProvider"],
-    "ort-tensorrt": [_TENSORRT_PROVIDER, "CUDAExecutionProvider"],
+    "ort-cuda": [_CUDA_PROVIDER],
+    "ort-tensorrt": [_TENSORRT_PROVIDER, _CUDA_PROVIDER],
 }
 
 
@@ -65,7 +65,7 @@ def open_session(
     new_options, session = partial(_options, threads, optimise, profile), None
     if backend == "ort-cpu" and optimise and profile is None and not isinstance(model, bytes):
         session = cached_session(Path(model), onnxruntime, new_options)
-    settings = [_engine_cache(model) if x == _TENSORRT_PROVIDER else {} for x in providers]
+    settings = [_provider_settings(provider, model) for provider in providers]
     try:
         session = session or onnxruntime.InferenceSession(model, new_options(), providers, settings)
     except Exception as error:  # ONNX Runtime's errors share no other base class.
@@ -90,6 +90,13 @@ def _options(threads: int | None, optimise: bool, profile: Path | None) -> "Sess
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
+
+
+def _provider_settings(provider: str, model: PathLike | bytes) -> dict[str, str]:
+    if provider == _TENSORRT_PROVIDER:
+        return _engine_cache(model)
+    # TF32 would round the tail's products to ten bits.
+    return {"use_tf32": "0"} if provider == _CUDA_PROVIDER else {}
 
 
 def _engine_cache(model: PathLike | bytes) -> dict[str, str]:

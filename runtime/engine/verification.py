@@ -12,6 +12,7 @@ from edgecal.runtime.backends.tensorrt import TensorRTBackend
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.common.reports import Block, Table
 from edgecal.runtime.detector import Detector
+from edgecal.runtime.engine.nvidia import CudaError
 from edgecal.runtime.engine.reference import (
     BOX,
     CLASS,
@@ -64,6 +65,8 @@ class Verification:
     largest_change: float
     capture_failure: str | None = None
     """Why the engine runs by plain enqueues and not as a CUDA graph, if it does."""
+    fault: str | None = None
+    """Why the engine gave no detections at all, if it did not."""
 
     @property
     def checks(self) -> list[Check]:
@@ -91,19 +94,23 @@ class Verification:
 
     @property
     def summary(self) -> str:
+        if self.fault:
+            return self.fault
         return f"{self.matched} of {self.expected} boxes matched, confidences moved by {self.drift:.2%}"
 
     @property
     def data(self) -> dict[str, Any]:
-        figures = ("matched_share", "drift", "raw_drift", "largest_change")
         return {
             "verdict": self.verdict,
             "backend": TensorRTBackend.name,
             "frames": self.frames,
             "matched": self.matched,
-            # A faulty engine may give NaN, which JSON does not have.
-            **{name: x if np.isfinite(x := getattr(self, name)) else None for name in figures},
+            "matched_share": self.matched_share,
+            "drift": self.drift,
+            "raw_drift": self.raw_drift,
+            "largest_change": self.largest_change,
             "capture_failure": self.capture_failure,
+            "fault": self.fault,
         }
 
 
@@ -135,9 +142,14 @@ def compare(reference: Reference, model: PathLike, backend: TensorRTBackend) -> 
             raise EdgecalError(f"The engine was not built from {model} ({'; '.join(differences)}).")
         if spec.calibrator and not backend.spec.frozen:
             detector.load_calibrator(spec.calibrator)
-        found = [detection_rows(detector, frame) for frame in reference.frames]
+        try:
+            found, fault = [detection_rows(detector, frame) for frame in reference.frames], None
+        except CudaError:
+            raise
+        except EdgecalError as error:  # Such as scores that are NaN, which is the engine's own failure.
+            found, fault = [rows[:0] for rows in reference.rows], str(error)
     agreement = judge(reference.rows, found, backend.spec.precision)
-    return replace(agreement, capture_failure=backend.capture_failure)
+    return replace(agreement, capture_failure=backend.capture_failure, fault=fault)
 
 
 def judge(expected: Sequence[np.ndarray], found: Sequence[np.ndarray], precision: Precision) -> Verification:
@@ -169,6 +181,8 @@ def render_verification(result: Verification) -> Iterator[Block]:
     title = f"The engine against ONNX Runtime, on {result.frames} frames"
     yield Table(title, ["Check", "Measured", "Limit", ""], rows)
     yield f"Verdict: {result.verdict}."
+    if result.fault:
+        yield result.fault
     if result.capture_failure:
         yield "It runs by plain enqueues, since it cannot be captured as a CUDA graph."
     if result.expected < LEAST_MATCHED:

@@ -149,6 +149,13 @@ def test_tritons_schema_reads_the_configuration_and_it_fits_the_model(calibrated
             assert_same(found, as_rows(plain(each)))
 
 
+def test_triton_runs_a_gpu_export_without_tf32(for_tensorrt, tmp_path):
+    hand_over(for_tensorrt, tmp_path, to="triton")
+    config = triton_config(tmp_path / "detector/config.pbtxt")[1]
+    (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.name, dict(cuda.parameters)) == ("cuda", {"use_tf32": "0"}) and not config.instance_group
+
+
 def test_labels_keep_their_ids_whatever_the_names(tmp_path):
     model, names = onnx.load(DEMO_MODEL), ["a;b", "two\nlines", "Straße", "d", "e", " "]
     onnx.helper.set_model_props(model, {"names": repr(names)})
