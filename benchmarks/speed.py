@@ -24,7 +24,8 @@ from edgecal.runtime import Calibrator
 OWL_VIT = "google/owlvit-base-patch32"
 ONNX_RUNTIME, PYTORCH, OPENVINO = (f"Ultralytics {x} FP32" for x in ("ONNX Runtime", "PyTorch", "OpenVINO"))
 OPENVINO_INT8 = "Ultralytics OpenVINO INT8"
-FP32 = ("cpu", "fp32")
+DEFAULT = ("cpu", "fp32")
+FP32 = [DEFAULT, ("openvino", "fp32")]
 FASTER = [("openvino", "fp16"), ("openvino", "int8")]
 # Ranges decide no speed, so the peer's INT8 of random weights is spared the usual 300 images.
 RANDOM_RANGE_IMAGES = 8
@@ -159,7 +160,7 @@ def random_weights(bench: Bench, scale: str, size: int) -> None:
     everyone = size == 640
     contenders = [
         *bench.ultralytics(bench.random_checkpoint(scale), size, RANDOM_RANGE_IMAGES if everyone else None),
-        *(random_export(bench, scale, size, *x) for x in ([FP32, *FASTER] if everyone else [FP32])),
+        *(random_export(bench, scale, size, *x) for x in (FP32 + FASTER if everyone else FP32)),
     ]
     baselines = {"Against their fastest FP32": [ONNX_RUNTIME, PYTORCH, OPENVINO]}
     if everyone:
@@ -171,7 +172,7 @@ def random_weights(bench: Bench, scale: str, size: int) -> None:
 def owl_vit(bench: Bench) -> None:
     names = sdk.read_dataset(bench.data / "coco/test.json").class_names
     peer = Transformers("transformers FP32", OWL_VIT, [f"a photo of a {name}" for name in names])
-    ours = [bench.ours(OWL_VIT, *x, classes=list(names)) for x in (FP32, *FASTER)]
+    ours = [bench.ours(OWL_VIT, *x, classes=list(names)) for x in (DEFAULT, *FASTER)]
     bench.report("OWL-ViT, 80 classes", [peer, *ours], 30, {"Speed": [peer.name]}, with_map=True)
 
 
@@ -186,7 +187,10 @@ def start_up(bench: Bench) -> None:
     models = {"The stand-in": (bench.data / "models/world_n_coco80.onnx", calibrated(bench.data, bench.work))}
     for scale in "sl":
         source = peers.exported(bench.data, bench.random_checkpoint(scale), "onnx")
-        models[f"{scale.upper()}, random weights"] = (source, random_export(bench, scale, 640, *FP32).model)
+        models[f"{scale.upper()}, random weights"] = (
+            source,
+            random_export(bench, scale, 640, *DEFAULT).model,
+        )
     for title, (source, model) in () if bench.prepare_only else models.items():
         rounds = []
         for _ in range(START_UP_ROUNDS):

@@ -6,8 +6,11 @@ from edgecal.exporters.graph.editing import simplify
 from edgecal.exporters.rewrites.attention import rewrite_attention
 from edgecal.exporters.rewrites.body import convolve_before_joining, split_convolutions, take_camera_frames
 from edgecal.exporters.rewrites.winograd import winograd_convolutions
+from edgecal.exporters.rewrites.winograd_tiles import tiled_convolutions
 from edgecal.runtime.formats.identity import Identity
 from edgecal.runtime.formats.targets import Precision, Profile
+
+_WINOGRAD = {"columns": winograd_convolutions, "tiles": tiled_convolutions}
 
 
 def rewrite_network(
@@ -28,4 +31,4 @@ def rewrite_network(
     body = take_camera_frames(body, identity, for_cpu, fold=precision != "fp16")
     body = simplify(body)
     # At a lower precision the transforms would magnify the rounding.
-    return winograd_convolutions(body) if profile.winograd_rows and precision == "fp32" else body
+    return _WINOGRAD[profile.winograd](body) if profile.winograd and precision == "fp32" else body

@@ -16,11 +16,13 @@ from edgecal.exporters.graph.editing import Index, attribute, attributes, opset_
 
 PHASES = 4
 # In narrower layers the transforms cost more than the products that they save.
-_FEWEST_CHANNELS = 48
+FEWEST_CHANNELS = 48
 # In multiplications. A smaller layer's many short steps are spent waiting on the other threads.
-_LEAST_WORK = 120e6
+LEAST_WORK = 120e6
+# On a smaller map the larger weights cost more memory and time to read than they are worth.
+_FEWEST_PIXELS = 800
 # From a kernel's three rows to its values at 0, 1, -1, 2, -2 and infinity.
-_KERNEL_TRANSFORM = np.array(
+KERNEL_TRANSFORM = np.array(
     [
         [1 / 4, 0, 0],
         [-1 / 6, -1 / 6, -1 / 6],
@@ -65,13 +67,13 @@ class _Phase:
         return _Phase(self.value.op("Conv", *parameters, pads=[0, 1, 0, 1], strides=[1, stride]), len(row))
 
 
-def winograd_convolutions(model: onnx.ModelProto, least_work: float = _LEAST_WORK) -> onnx.ModelProto:
+def winograd_convolutions(model: onnx.ModelProto, any_size: bool = False) -> onnx.ModelProto:
     """Rewrite the large 3x3 convolutions of a model with fixed shapes, and the layers between them."""
     index, graph = Index(model), Builder("edgecal/winograd", opset_of(model))
     maps, joined = _Maps(index, graph), {}
     for node in index.nodes:
         name = node.output[0]
-        if phases := _in_phases(node, maps, least_work):
+        if phases := _in_phases(node, maps, any_size):
             maps.phases[name] = phases
             # Those that no whole-map node reads are dropped again.
             joined[name] = _interleaved(phases, index.shape(name)).name
@@ -98,7 +100,7 @@ class _Maps:
         return self.phases[name]
 
 
-def _in_phases(node: onnx.NodeProto, maps: _Maps, least_work: float) -> list[_Phase] | None:
+def _in_phases(node: onnx.NodeProto, maps: _Maps, any_size: bool) -> list[_Phase] | None:
     """The node's result as phases, or None to leave the node as it is."""
     index, shape = maps.index, maps.index.shape(node.output[0])
     inputs = list(node.input[:1] if node.op_type == "Conv" else node.input)
@@ -107,11 +109,14 @@ def _in_phases(node: onnx.NodeProto, maps: _Maps, least_work: float) -> list[_Ph
     arrives_split = any(name in maps.phases for name in inputs)
     if convolution := index.plain_conv(node.output[0]):
         _, weights, bias = convolution
-        geometry = _geometry(node, weights)
-        is_large = arrives_split or weights.size * np.prod(shape[2:]) >= least_work
-        if geometry == (3, 1) and is_large and min(weights.shape[:2]) >= _FEWEST_CHANNELS:
+        geometry = conv_geometry(node, weights)
+        pixels = np.prod(shape[2:])
+        is_large = any_size or (
+            pixels >= _FEWEST_PIXELS and (arrives_split or weights.size * pixels >= LEAST_WORK)
+        )
+        if geometry == (3, 1) and is_large and min(weights.shape[:2]) >= FEWEST_CHANNELS:
             return _stride_1(maps.split(inputs[0]), weights, bias)
-        if geometry == (3, 2) and arrives_split:
+        if geometry == (3, 2) and is_large and arrives_split:
             return _stride_2(maps.split(inputs[0]), weights, bias)
         row_by_row = geometry == (1, 1)
     elif node.op_type == "Concat":
@@ -129,7 +134,7 @@ def _in_phases(node: onnx.NodeProto, maps: _Maps, least_work: float) -> list[_Ph
     ]
 
 
-def _geometry(node: onnx.NodeProto, weights: np.ndarray) -> tuple[int, int] | None:
+def conv_geometry(node: onnx.NodeProto, weights: np.ndarray) -> tuple[int, int] | None:
     """The side and stride of a square kernel that is padded by half its side."""
     side, stride = weights.shape[2], attribute(node, "strides", [1, 1])[0]
     usual = (
@@ -143,7 +148,7 @@ def _geometry(node: onnx.NodeProto, weights: np.ndarray) -> tuple[int, int] | No
 
 def _stride_1(x: Sequence[_Phase], weights: np.ndarray, bias: np.ndarray) -> list[_Phase]:
     """F(4, 3). A tile's six input rows are the last phase of the tile above, its own four, and the next."""
-    kernels = np.tensordot(_KERNEL_SCALES * _KERNEL_TRANSFORM, weights, (1, 2)).astype(np.float32)
+    kernels = np.tensordot(_KERNEL_SCALES * KERNEL_TRANSFORM, weights, (1, 2)).astype(np.float32)
     at_zero = x[3].filtered([-4 / 5, -1 / 5], pads=[1, 0, 0, 0]) + x[1]
     at_1, at_minus_1 = _lifted(-4 * x[1] + x[3], -4 * x[0] + x[2], 1, -1 / 2)
     at_2, at_minus_2 = _lifted(x[3] - x[1], x[2] - x[0], 2, -1 / 4)

@@ -20,8 +20,8 @@ class Profile:
     """The backend runs only the network, and hands its maps to ONNX Runtime for the tail."""
     convolves_before_joining: bool = False
     """Whether it pays to convolve joined maps piece by piece."""
-    winograd_rows: bool = False
-    """Whether it pays to run wide 3x3 convolutions by Winograd's method down the columns."""
+    winograd: Literal["columns", "tiles"] | None = None
+    """The form of Winograd's method that pays for large 3x3 convolutions in FP32."""
     quantises_every_tensor: bool = False
     """INT8 fuses only if results and biases are quantised too, and not just a convolution's input."""
     moves_int8: bool = False
@@ -37,13 +37,13 @@ PROFILES: dict[Target, Profile] = {
             name="cpu",
             backend="ort-cpu",
             convolves_before_joining=True,
-            winograd_rows=True,
+            winograd="columns",
             quantises_every_tensor=True,
         ),
         Profile(
             name="tensorrt", backend="ort-cpu", builds_engine=True, fixed_shapes=True, symmetric_int8=True
         ),
-        Profile(name="openvino", backend="openvino", separate_tail=True, moves_int8=True),
+        Profile(name="openvino", backend="openvino", separate_tail=True, winograd="tiles", moves_int8=True),
     )
 }
 DEFAULT_TARGET: Target = "cpu"

@@ -4,6 +4,7 @@ import pytest
 from edgecal.exporters.graph.builder import Builder, Value
 from edgecal.exporters.graph.editing import Index, runner
 from edgecal.exporters.rewrites.winograd import winograd_convolutions
+from edgecal.exporters.rewrites.winograd_tiles import tiled_convolutions
 
 
 def convolved(x: Value, inputs: int, outputs: int, side: int = 3, **settings) -> Value:
@@ -36,7 +37,7 @@ def kernels(model) -> list[tuple[int, ...]]:
 )
 def test_winograd_gives_the_direct_result_wherever_the_height_allows_it(shape, left_as_they_are):
     direct = network(*shape)
-    rewritten = winograd_convolutions(direct, least_work=0)
+    rewritten = winograd_convolutions(direct, any_size=True)
     feeds = {"x": np.random.default_rng(0).standard_normal((shape[0], 8, *shape[1:]), np.float32)}
     expected = runner(direct, optimise=False)(feeds)
     for optimise in (False, True):
@@ -52,8 +53,28 @@ def test_winograd_gives_the_direct_result_wherever_the_height_allows_it(shape, l
 def test_narrow_and_unusual_convolutions_are_left_alone(channels, settings):
     graph = Builder()
     graph.output("y", convolved(graph.input("x", (1, channels, 8, 8)), channels, channels, **settings), None)
-    assert kernels(winograd_convolutions(graph.model(), least_work=0)) == [(3, 3)]
+    assert kernels(winograd_convolutions(graph.model(), any_size=True)) == [(3, 3)]
 
 
-def test_small_layers_are_left_alone():
-    assert kernels(winograd_convolutions(network(1, 16, 10))) == kernels(network(1, 16, 10))
+@pytest.mark.parametrize(("shape", "left_as_they_are"), [((16, 8), 1), ((4, 12), 2), ((8, 6), 4)])
+def test_tiles_give_the_direct_result_wherever_both_sides_allow_them(shape, left_as_they_are):
+    direct = network(1, *shape)
+    rewritten = tiled_convolutions(direct, any_size=True)
+    feeds = {"x": np.random.default_rng(0).standard_normal((1, 8, *shape), np.float32)}
+    expected = runner(direct, optimise=False)(feeds)
+    for name, found in runner(rewritten)(feeds).items():
+        np.testing.assert_allclose(found, expected[name], atol=1e-4)
+    assert kernels(rewritten).count((3, 3)) == left_as_they_are
+
+
+def test_tiles_pass_from_layer_to_layer():
+    graph = Builder()
+    graph.output("y", convolved(convolved(graph.input("x", (1, 48, 8, 12)), 48, 48), 48, 48), None)
+    feeds = {"x": np.random.default_rng(0).standard_normal((1, 48, 8, 12), np.float32)}
+    found = runner(tiled_convolutions(graph.model(), any_size=True))(feeds)["y"]
+    np.testing.assert_allclose(found, runner(graph.model())(feeds)["y"], atol=1e-4)
+
+
+@pytest.mark.parametrize("rewrite", [winograd_convolutions, tiled_convolutions])
+def test_small_layers_are_left_alone(rewrite):
+    assert kernels(rewrite(network(1, 16, 8))) == kernels(network(1, 16, 8))
