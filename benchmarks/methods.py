@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from edgecal import sdk
-from edgecal.runtime import Run
+from edgecal.runtime import Detector, Run
 from edgecal.runtime.calibration.tables import SMALLEST_SIZE, sigmoid
 from edgecal.sdk.methods import METHODS, RAW, fitter
 from edgecal.sdk.methods.samples import Samples
@@ -26,6 +26,7 @@ from edgecal.sdk.scoring.validation import CrossValidation, calibrated_scores
 HALF = Correctness.parse(0.5)
 SETS = ("coco_world_n", "voc_yolov3", "coco_owlvit")
 COUNTS, DRAWS = (25, 100, 400), 5
+COST_FRAMES, COST_ROUNDS = 30, 4
 BASELINES = ("platt", "shared-platt", "isotonic", "box-size", "temperature")
 DEFAULT, FAIR_PEER = "splines", "beta logistic, size and context"
 METRICS = ("working_ece", "size_ece", "size_ece_floor", "brier", "ap50", "map")
@@ -143,6 +144,39 @@ def the_default(data: Path, work: Path) -> None:
     print_table("Confidence less share correct", ["", "Scores", *CROWDING, *SIZE_NAMES], gaps)
 
 
+def cross_validated_gaps(data: Path, work: Path) -> None:
+    """The same gaps on the other images. Where the two disagree, it is the images that differ."""
+    runs = {"stand-in, from images": stand_in_runs(data, work)[0], SETS[0]: split(data, SETS[0])[0]}
+    rows = []
+    for name, run in runs.items():
+        folds = CrossValidation(Matcher(run), HALF)
+        rows.append([name, *subgroup_gaps(folds.matcher, folds.scores(fitter(DEFAULT)))])
+    print_table("Confidence less share correct, cross-validated on `fit`", ["", *CROWDING, *SIZE_NAMES], rows)
+
+
+def graph_cost(data: Path, work: Path) -> None:
+    """The stand-in's graph with and without calibration, in turn on the same frames."""
+    source, models = (
+        data / "models/world_n_coco80.onnx",
+        [work / "cost-with.onnx", work / "cost-without.onnx"],
+    )
+    if not models[1].exists():
+        sdk.export(source, models[0], calibrator=sdk.fit(stand_in_runs(data, work)[0]).calibrator)
+        sdk.export(source, models[1], no_calibration=True)
+    rows = []
+    for threads in (1, 2):
+        detectors = [Detector(model, threads=threads, monitor=False) for model in models]
+        frames = [detectors[0].prepare(x) for x in sorted((data / "coco/images").iterdir())[:COST_FRAMES]]
+        seconds = np.zeros((COST_ROUNDS, len(frames), len(models)))
+        for turn, index in np.ndindex(seconds.shape[:2]):
+            for which in (0, 1) if (turn + index) % 2 else (1, 0):
+                detectors[which](frames[index])
+                seconds[turn, index, which] = detectors[which].graph_seconds
+        ours, without = 1000 * seconds.min(axis=0).mean(axis=0)
+        rows.append([threads, f"{without:.2f}", f"{ours:.2f}", f"{ours / without - 1:.1%}"])
+    print_table("The graph, ms a frame", ["Threads", "Without", "With calibration", "Cost"], rows)
+
+
 def other_methods(data: Path, _: Path) -> None:
     entries: dict[str, Callable[[Run, Run], np.ndarray]] = {
         method: partial(our_scores, method=method) for method in METHODS if method != DEFAULT
@@ -226,7 +260,14 @@ def _counts(name: str, fit: Run, test: Run, plot) -> list[list[object]]:
     return rows
 
 
-PARTS = {"default": the_default, "others": other_methods, "real": real_yolo_world, "counts": by_image_count}
+PARTS = {
+    "default": the_default,
+    "gaps": cross_validated_gaps,
+    "cost": graph_cost,
+    "others": other_methods,
+    "real": real_yolo_world,
+    "counts": by_image_count,
+}
 
 if __name__ == "__main__":
     parser = arguments(__doc__)

@@ -90,7 +90,7 @@ def fit_box_size(samples: Samples, criterion: str = "mse") -> Fitted:
 
     groups = {index: group(rows) for index, rows in classes_with_evidence(samples)}
     chosen = {index: best_bins(own, criterion) for index, own in groups.items()}
-    everything = group(np.argsort(scores)[:: max(len(scores) // _MOST_SHARED_ROWS, 1)])
+    everything = group(np.argsort(scores, kind="stable")[:: max(len(scores) // _MOST_SHARED_ROWS, 1)])
     tables = Tables(
         space="probability",
         blended=False,
