@@ -22,6 +22,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from edgecal.runtime.common.files import decode_json
+from edgecal.runtime.errors import EdgecalError, Incomplete
 from edgecal.runtime.frames.images import load_picture
 from edgecal.runtime.server.access import guarded, json_response
 from edgecal.runtime.server.addresses import is_loopback, listen, url_of
@@ -37,6 +38,8 @@ _LONGEST_SIDE, _JPEG_QUALITY = 1280, 88
 # The enlarged view is this many times the box's longer side, and at least this many pixels.
 _ZOOM_FACTOR, _LEAST_ZOOM = 1.9, 96
 _MOST_BODY_BYTES = 1024
+# A stalled camera must not hold up the end.
+_SECONDS_FOR_LAST_FRAME = 5
 # Pictures of a site must not be kept by a browser, nor the buttons framed by another page.
 _PRIVATE = {"Cache-Control": "no-store", "Content-Security-Policy": "frame-ancestors 'none'"}
 
@@ -69,7 +72,7 @@ def serve_page(
         except Exception as error:
             failures.append(error)
         # With nothing to ask, the terminal says why. Otherwise the frames so far still serve.
-        if not session.answered and not session.upcoming(1):
+        if (failures or not session.answered) and not session.upcoming(1):
             finish()
 
     server = make_server(ReviewPage(session, next_command, token, finish).app)
@@ -85,9 +88,11 @@ def serve_page(
                 server.run([listener])
         finally:
             session.stop()
-            scanner.join()
-    if failures:
-        raise failures[0]
+            scanner.join(_SECONDS_FOR_LAST_FRAME)
+    for failure in failures:
+        if isinstance(failure, EdgecalError) and session.answered:
+            raise Incomplete(f"{failure} The {session.answered} answers so far are saved.") from failure
+        raise failure
 
 
 def _has_display() -> bool:
