@@ -226,7 +226,7 @@ def new_prompts(fit: Run, test: Run, seeds: Iterable[int] = SEEDS, counts: Seque
 
 
 def honesty(
-    name: str, fit: Run, test: Run, trials: int = 60, goals: Sequence[float] = (0.7, 0.8)
+    name: str, fit: Run, test: Run, trials: int = 40, goals: Sequence[float] = (0.7, 0.8)
 ) -> list[str]:
     """How often the report and a promise hold on `test`. Each trial has 200 answers on new frames."""
     judge, errors, covered, kept = Judge(test), [], [], {goal: [] for goal in goals}

@@ -26,6 +26,8 @@ _LEAST_DOUBT = 0.04
 _CLASS_EVENNESS = 0.1
 # Nor is a box with a high raw score, by which the report says how things stood before.
 _RAW_SHARE = 0.5
+# For choosing, one rate of wrong answers will do, in a third of the time of the fit's three.
+_ONE_WRONG_RATE = ((0.02, 1.0),)
 _CERTAINTY_BANDS = (WORKING_SCORE, 0.55, 0.8, 1.01)
 _Z_90 = 1.645
 MORE_ANSWERS, _WORTHWHILE_POINTS = 50, 0.75
@@ -117,7 +119,8 @@ class Chooser:
         places, answers = np.searchsorted(self._candidates.rows, rows[known]), answers[known]
         sure = answers != UNSURE
         terms = self._candidates.terms[places[sure]]
-        self._belief, self._answers = learn(terms, answers[sure] == YES, self._classes), len(terms)
+        self._belief = learn(terms, answers[sure] == YES, self._classes, rates=_ONE_WRONG_RATE)
+        self._answers = len(terms)
         self._confidence = sigmoid(self._belief.logits(self._candidates.terms))
         power = np.average([_FIRST_POWER, _CONFIDENCE_POWER], weights=[_HALFWAY_ANSWERS, self._answers])
         interest = np.maximum(self._confidence, self._least_confidence) ** power

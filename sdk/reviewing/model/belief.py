@@ -107,8 +107,14 @@ class Belief:
         return float(np.sqrt(gradient @ np.linalg.solve(precision, gradient) + unanswered @ unanswered))
 
 
-def learn(terms: Terms, correct: np.ndarray, classes: int, boxed: Terms | None = None) -> Belief:
-    """The posterior mean over WRONG_RATES and WIDTHS.
+def learn(
+    terms: Terms,
+    correct: np.ndarray,
+    classes: int,
+    boxed: Terms | None = None,
+    rates: Sequence[tuple[float, float]] = WRONG_RATES,
+) -> Belief:
+    """The posterior mean over the `rates` of wrong answers and WIDTHS.
 
     `boxed` are detections whose drawn labels the start was fitted on. They hold the correction near zero.
     """
@@ -119,7 +125,7 @@ def learn(terms: Terms, correct: np.ndarray, classes: int, boxed: Terms | None =
         known, score = boxed.matrix(answered), sigmoid(boxed.start)
         held = (known.T * (score * (1 - score))) @ known
     modes, log_weights = [], []
-    for ((surface, offsets), width_chance), (rate, rate_chance) in product(WIDTHS, WRONG_RATES):
+    for ((surface, offsets), width_chance), (rate, rate_chance) in product(WIDTHS, rates):
         widths = np.ones(len(held))
         widths[:_SURFACE_TERMS], widths[terms.shared.shape[1] :] = surface, offsets
         prior = np.diag(widths**-2) + held
