@@ -86,7 +86,7 @@ class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": [], PAPER_OPTIONS: []}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
                 sections[PAPER_OPTIONS if isinstance(parameter, PaperOption) else "Options"].append(record)
         for title, records in sections.items():
             if records:
