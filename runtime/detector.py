@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, TypeVar, overload
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from edgecal.runtime.adaptation.monitor import Monitor
 from edgecal.runtime.adaptation.regressor import Adaptation
 from edgecal.runtime.backends import Backend, open_backend
 from edgecal.runtime.calibration.calibrator import Calibrator, load_calibrator
-from edgecal.runtime.calibration.table_inputs import RESIDUAL, TEMPERATURE, Threshold, class_thresholds
+from edgecal.runtime.calibration.table_inputs import RESIDUAL, TEMPERATURE, Threshold
 from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike
 from edgecal.runtime.detections import Detections
@@ -24,8 +24,8 @@ from edgecal.runtime.frames.images import Frame, Picture, load_picture
 from edgecal.runtime.frames.letterbox import Letterboxed, letterbox
 from edgecal.runtime.inference.inputs import vocabulary_inputs
 from edgecal.runtime.inference.observation import Observation
-from edgecal.runtime.inference.promises import warn_of_pooled_promise
 from edgecal.runtime.inference.runner import FrameResult, Runner
+from edgecal.runtime.inference.selection import select
 
 if TYPE_CHECKING:
     from edgecal.runtime.frames.sources import AnySource
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from edgecal.runtime.prompts.switching import AnyPrompts, PromptBook
 
 AnyFrame = Frame | Picture | Letterboxed
+OneKind = TypeVar("OneKind", bound=AnyFrame)
 
 
 class Detector:
@@ -66,6 +67,7 @@ class Detector:
         else:
             self._file, opened = None, model
         self._runner, self._threads, self._adapt = Runner(opened), threads, adapt
+        self._selection: object = None
         self._book: PromptBook | None = None
         # The last one loaded, from which each set of prompts takes its own.
         self._loaded = opened.spec.calibrator
@@ -129,7 +131,7 @@ class Detector:
     @overload
     def __call__(
         self,
-        frame: Sequence[AnyFrame],
+        frame: list[OneKind] | tuple[AnyFrame, ...],
         threshold: Threshold = None,
         *,
         classes: Iterable[str] | None = None,
@@ -342,23 +344,16 @@ class Detector:
                 RESIDUAL: np.array([self.adaptation.slope, self.adaptation.offset], np.float32),
             }
         )
-        self._selection: object = None
+        self._selection = None
 
     def _select(self, threshold: Threshold, classes: tuple[str, ...] | None) -> None:
         # A copy, since the caller may change the mapping between frames.
         selection = (dict(threshold) if isinstance(threshold, Mapping) else str(threshold), classes)
         if selection == self._selection:
             return
-        built_in = self.spec.threshold
-        thresholds = class_thresholds(threshold, self.class_names, self.calibrator, classes, default=built_in)
-        warn_of_pooled_promise(self.calibrator, built_in if threshold is None else threshold, classes)
+        thresholds = select(threshold, classes, self.class_names, self.calibrator, self.spec.threshold)
         if not self.spec.frozen:
             self._runner.set_thresholds(thresholds)
-        elif (thresholds < class_thresholds(built_in, self.class_names, self.calibrator)).any():
-            raise EdgecalError(
-                f"This model was frozen at threshold {built_in} and cannot go down to {threshold}. "
-                "Export it again with that threshold."
-            )
         self._thresholds, self._selection = thresholds, selection
 
     def _require_tables(self, job: str) -> None:

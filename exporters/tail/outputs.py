@@ -117,7 +117,9 @@ def _add_flags(graph: Builder, found: Candidates, survival: Survival, limits: Li
         Status.TOO_MANY_SURVIVORS: too_many,
         Status.NOT_FINITE: found.finite.op("Not"),
     }
-    status = (graph.concat([flag.cast() for flag in flags.values()]) * np.float32(list(flags))).sum(0, True)
+    status = (graph.concat([flag.cast() for flag in flags.values()]) * np.array(list(flags), float)).sum(
+        0, True
+    )
     truncated = needs_candidates.op("Or", too_many).op("Or", edge > limits.useful_alone)
     if survival.settled is not None:
         truncated = truncated.op("Or", survival.settled.op("Not"))

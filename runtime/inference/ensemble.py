@@ -11,7 +11,7 @@ import numpy as np
 from edgecal.runtime.adaptation.regressor import tables_digest
 from edgecal.runtime.calibration.calibrator import Calibrator
 from edgecal.runtime.calibration.context import ContextReader
-from edgecal.runtime.calibration.table_inputs import Threshold, class_thresholds
+from edgecal.runtime.calibration.table_inputs import Threshold
 from edgecal.runtime.calibration.tables import logit, sigmoid
 from edgecal.runtime.common import defaults
 from edgecal.runtime.common.files import PathLike, decode_versioned, read_text
@@ -23,7 +23,7 @@ from edgecal.runtime.frames.images import Frame, Picture, load_picture
 from edgecal.runtime.frames.sources import AnySource, open_source
 from edgecal.runtime.frames.streaming import StreamResult
 from edgecal.runtime.inference.boxes import greedy_nms
-from edgecal.runtime.inference.promises import warn_of_pooled_promise
+from edgecal.runtime.inference.selection import select
 from edgecal.runtime.inference.streams import stream_results
 
 VERSION = 1
@@ -89,9 +89,7 @@ class Ensemble:
     ) -> Detections:
         """Detect in one frame, with the arguments, result and errors of `Detector`. `source` is unused."""
         picture, budget = self._decode(frame), self._members[0].spec.identity.budget
-        wanted = as_names(classes)
-        thresholds = class_thresholds(threshold, self.class_names, self.calibrator, wanted)
-        warn_of_pooled_promise(self.calibrator, threshold, wanted)
+        thresholds = select(threshold, as_names(classes), self.class_names, self.calibrator)
         parts = [member(picture, 0.0) for member in self._members]
         found = Detections.joined(parts)
         found = self._calibrated(

@@ -50,6 +50,7 @@ def random_tables(seed, classes):
         surface(),
         {index: surface() for index in range(0, classes, 2)},
         {name: curve(0, 2, -0.3, 0.3) for name in FEATURES if random.integers(2)},
+        random.uniform(0, 1),
     )
 
 
@@ -96,7 +97,9 @@ def test_graph_and_numpy_tables_agree(target, seed, classes, shape):
 def test_the_threshold_only_removes_rows(target, seed, classes, threshold):
     tables = random_tables(seed, classes)
     detector = MadeUp(
-        target, *crowd(seed, classes), tables if seed % 2 else Tables(context=tables.context)
+        target,
+        *crowd(seed, classes),
+        tables if seed % 2 else Tables(context=tables.context, context_limit=0.3),
     ).detector()
     everything = detector(FRAME, 0)
     assert_same(as_rows(detector(FRAME, threshold)), as_rows(everything[everything.confidence >= threshold]))
@@ -105,7 +108,7 @@ def test_the_threshold_only_removes_rows(target, seed, classes, threshold):
 @given(seeds, class_counts, st.floats(0.01, 0.99), st.floats(0.5, 1.5), st.floats(-1, 1))
 def test_no_box_under_the_lowest_useful_logit_can_pass(seed, classes, threshold, slope, offset):
     random, tables = np.random.default_rng(seed), random_tables(seed, classes)
-    tables = tables if seed % 2 else Tables(context=tables.context)
+    tables = tables if seed % 2 else Tables(context=tables.context, context_limit=0.3)
     inputs = table_inputs(tables, classes, FEATURES) | {"residual": np.float32([slope, offset])}
     inputs["thresholds"] = np.full(classes, threshold, np.float32)
     for zeros in ([], [0, 1]):
