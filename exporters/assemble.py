@@ -67,7 +67,6 @@ def assemble(
         precision=options.precision or DEFAULT_PRECISION,
         head=f"{source.layout.name}, {state}",
         context=FEATURES,
-        limits_context=True,
         calibrates=not options.no_calibration,
         prompts=prompts,
     )

@@ -112,8 +112,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """The context features, in the order of SURVIVORS' last columns."""
     calibrates: bool = True
     """False for a timing baseline, which has no calibration nodes and gives raw scores."""
-    limits_context: bool = False
-    """Whether the graph takes a limit on the sum of the context offsets."""
     frozen: bool = False
     frame_size: tuple[int, int] | None = None
     """Height and width of the frames that a frozen model was made for; None for the whole input."""

@@ -42,9 +42,9 @@ def vocabulary_inputs(spec: ModelSpec) -> Inputs:
     """The calibrator's tables, and any live prompts."""
     tables = spec.calibrator.tables if spec.calibrator else Tables()
     values = table_inputs(tables, spec.class_slots, spec.context)
-    if not spec.limits_context and values.pop(CONTEXT_LIMIT)[0] < NO_CONTEXT_LIMIT:
+    if spec.version == 1 and values.pop(CONTEXT_LIMIT)[0] < NO_CONTEXT_LIMIT:
         raise EdgecalError(
-            "The calibrator limits its context offsets, which a model of this age cannot do. "
+            "The calibrator limits its context offsets, which a model of format version 1 cannot do. "
             "Export the model again from its source."
         )
     if spec.prompts is not None:

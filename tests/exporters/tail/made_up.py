@@ -42,7 +42,6 @@ class MadeUp:
             target=target,
             head="",
             context=FEATURES,
-            limits_context=True,
             calibrator=tables and Calibrator(method="test", class_names=names, tables=tables),
         )
         self.inputs, self.runs = {"scores": np.float32(scores), "boxes": np.float32(boxes)}, 0
