@@ -7,6 +7,7 @@ import click
 
 from edgecal.runtime.common import defaults
 from edgecal.runtime.common.stopping import Stopped, stoppable
+from edgecal.runtime.errors import needs_extra
 
 if TYPE_CHECKING:
     from edgecal.runtime.common.reports import Block, Result
@@ -77,7 +78,7 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         ctx.params = {name: x for name, x in ctx.params.items() if x is not None and x is not False}
         try:
-            with stoppable():
+            with stoppable(), needs_extra("tools", f"'{ctx.info_name}'"):
                 return super().invoke(ctx)
         except Stopped as stop:
             click.echo(stop, err=True)
