@@ -108,7 +108,7 @@ FAULTS = {
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--subsets", type=int, default=100, help="of good labels, for each set")
-    parser.add_argument("--spoiled", type=int, default=20, help="subsets for each set and fault")
+    parser.add_argument("--spoiled", type=int, default=10, help="subsets for each set and fault")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rows = []

@@ -88,14 +88,11 @@ def find_problem(run: Run, options: CheckOptions, listed: Sequence[str]) -> Prob
         return problem
     if labels.checked is not None or len(labels.partial):
         evidence = Evidence.of(found, labels, images, counted & _are_judged(run))
-    boxed, absent = (
-        np.isin(np.arange(len(names)), labels.class_id),
-        _classes(options.absent, "--absent", names),
-    )
+    absent = _classes(options.absent, "--absent", names)
     return (
         unrelated_labels(evidence, run.image_sizes)
         or (None if options.reviewed else copied_labels(evidence))
-        or missing_labels(evidence, boxed, absent, options.empty_images is not None, names)
+        or missing_labels(evidence, run, absent, options.empty_images is not None)
     )
 
 

@@ -31,7 +31,8 @@ def unrelated_labels(evidence: Evidence, sizes: np.ndarray) -> Problem | None:
     if min(objects, len(best)) < _FEWEST_JUDGED or right >= _AMPLE_PRECISION * len(best):
         return None
     by_chance = _right_by_chance(evidence, best, sizes)
-    if right > _TIMES_CHANCE * by_chance + 1:
+    # One more allows for a count by chance that came out low in a small set.
+    if right > _TIMES_CHANCE * (by_chance + 1):
         return None
     return Problem(
         f"The labels do not agree with the detector in any usual reading: of its {len(best)} most confident "
@@ -54,9 +55,8 @@ def _right_by_chance(evidence: Evidence, best: np.ndarray, sizes: np.ndarray) ->
             rows, boxes = best[found.image[best] == image], own[other]
             moved = labels.xyxy[boxes] * np.tile(sizes[image] / sizes[other], 2)
             on_box = paired_iou(found.xyxy[rows, None], moved) >= MATCHING_IOU
-            right += int(
-                np.sum((on_box & (found.class_id[rows, None] == labels.class_id[boxes])).any(axis=1))
-            )
+            same_class = found.class_id[rows, None] == labels.class_id[boxes]
+            right += int((on_box & same_class).any(axis=1).sum())
     return right / _SHUFFLES
 
 

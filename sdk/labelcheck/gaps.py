@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from edgecal.runtime.formats.run import Run
 from edgecal.sdk.datasets.dataset import first_few
 from edgecal.sdk.labelcheck.evidence import Evidence, Problem
+from edgecal.sdk.scoring.scenes import scene_index
 
 # A detection is confident from this logit, or from the median of those that are right if that is lower.
 _CONFIDENT_LOGIT = 0.5
@@ -15,16 +17,18 @@ _CONFIDENT_LOGIT = 0.5
 _FEWEST_NEVER_BOXED, _NEVER_BOXED_SHARE = 8, 0.12
 # One with boxes, once it lacks them in this many such images, and in this share of them.
 _FEWEST_UNBOXED, _UNBOXED_SHARE = 12, 0.7
+# Either way those images must span this many scenes, since a video repeats one false alarm in every frame.
+_FEWEST_SCENES = 3
 # Images without boxes are, once this many and this share of all images hold a confident detection,
 _FEWEST_EMPTY, _EMPTY_SHARE = 5, 0.1
 # and they do so at least this often, relative to the images with boxes.
 _RELATIVE_RATE = 0.5
 
 
-def missing_labels(
-    evidence: Evidence, boxed: np.ndarray, absent: np.ndarray, trusts_empty: bool, names: Sequence[str]
-) -> Problem | None:
-    """`boxed` marks the classes that have any box, and `absent` those that the user has vouched for."""
+def missing_labels(evidence: Evidence, run: Run, absent: np.ndarray, trusts_empty: bool) -> Problem | None:
+    """`absent` marks the classes that the user has vouched for."""
+    assert run.labels is not None
+    boxed = np.isin(np.arange(len(absent)), run.labels.class_id)
     found = evidence.found
     right = evidence.logit[
         evidence.detection[evidence.leading_pairs(evidence.on_object & evidence.same_class)]
@@ -34,17 +38,15 @@ def missing_labels(
     rows = rows[np.argsort(-evidence.logit[rows], kind="stable")]
     # Images that are not annotated yet would make every class seem seldom boxed, so they wait their turn.
     annotated = rows[np.isin(found.image[rows], evidence.labels.image) | ~boxed[found.class_id[rows]]]
-    problem = _unboxed_classes(evidence, annotated, boxed, names)
+    problem = _unboxed_classes(evidence, annotated, boxed, run)
     if problem or trusts_empty:
         return problem
-    return _unannotated_images(evidence, rows) or _unboxed_classes(evidence, rows, boxed, names)
+    return _unannotated_images(evidence, rows) or _unboxed_classes(evidence, rows, boxed, run)
 
 
-def _unboxed_classes(
-    evidence: Evidence, rows: np.ndarray, boxed: np.ndarray, names: Sequence[str]
-) -> Problem | None:
+def _unboxed_classes(evidence: Evidence, rows: np.ndarray, boxed: np.ndarray, run: Run) -> Problem | None:
     """From the confident detections `rows`, best first."""
-    found, labels, classes = evidence.found, evidence.labels, len(names)
+    found, labels, names, classes = evidence.found, evidence.labels, run.info.class_names, len(boxed)
     keys = found.image.astype(np.int64) * classes + found.class_id
 
     def images_with(detections: np.ndarray) -> np.ndarray:
@@ -59,6 +61,11 @@ def _unboxed_classes(
     never = missing >= max(_FEWEST_UNBOXED, _NEVER_BOXED_SHARE * len(evidence.images))
     never |= images_with(stray[evidence.logit[stray] > _CONFIDENT_LOGIT]) >= _FEWEST_NEVER_BOXED
     doubtful = np.flatnonzero(np.where(boxed, seldom, never))
+    if len(doubtful):
+        scenes = scene_index(run)
+        fewest = min(_FEWEST_SCENES, len(np.unique(scenes)) / 2)
+        shown_in = [len(np.unique(scenes[found.image[stray[found.class_id[stray] == c]]])) for c in doubtful]
+        doubtful = doubtful[np.array(shown_in) >= fewest]
     if not len(doubtful):
         return None
     counts = [

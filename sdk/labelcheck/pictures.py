@@ -17,8 +17,11 @@ from edgecal.sdk.runs.picture_writers import encode_drawn
 _IMAGES = 4
 _WIDTH, _TALLEST, _HEADING = 560, 560, 26
 _FEWEST_DETECTIONS, _MOST_BOXES = 3, 40
-_LABEL_COLOUR, _DETECTION_COLOUR, _WHITE, _GREY = (80, 255, 80), (0, 190, 255), (255, 255, 255), 70
-_FONT = cv2.FONT_HERSHEY_SIMPLEX
+_LABEL_COLOUR, _DETECTION_COLOUR = (80, 255, 80), (0, 190, 255)
+_WHITE, _BLACK, _GREY = (255, 255, 255), (0, 0, 0), 70
+_FONT, _TEXT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.5
+# Well outside any panel, and well inside what OpenCV can draw.
+_FAR = 10_000
 
 
 def draw_sheet(run: Run, problem: Problem, dataset: Dataset | None) -> bytes:
@@ -58,21 +61,17 @@ def _panel(
     canvas: np.ndarray, heading: str, boxes: np.ndarray, texts: Sequence[str], colour: tuple[int, int, int]
 ) -> np.ndarray:
     panel = canvas.copy()
-    for (x1, y1, x2, y2), text in zip(np.clip(boxes, -9999, 9999).astype(int).tolist(), texts, strict=True):
+    # The most confident go on last, and so on top.
+    for (x1, y1, x2, y2), text in zip(
+        np.clip(boxes, -_FAR, _FAR).astype(int).tolist()[::-1], texts[::-1], strict=True
+    ):
+        (width, height), below = cv2.getTextSize(_printable(text), _FONT, _TEXT_SCALE, 1)
+        left, top = max(min(x1, _WIDTH - width), 0), max(y1, 0)
         cv2.rectangle(panel, (x1, y1), (x2, y2), colour, 2)
-        for ink, weight in (((0, 0, 0), 3), (colour, 1)):
-            cv2.putText(
-                panel,
-                _printable(text),
-                (max(x1, 0) + 3, max(y1, 0) + 15),
-                _FONT,
-                0.5,
-                ink,
-                weight,
-                cv2.LINE_AA,
-            )
+        cv2.rectangle(panel, (left, top), (left + width, top + height + below), colour, cv2.FILLED)
+        cv2.putText(panel, _printable(text), (left, top + height), _FONT, _TEXT_SCALE, _BLACK, 1, cv2.LINE_AA)
     panel = cv2.copyMakeBorder(panel, _HEADING, 0, 0, 4, cv2.BORDER_CONSTANT)
-    cv2.putText(panel, _printable(heading), (4, _HEADING - 8), _FONT, 0.5, _WHITE, 1, cv2.LINE_AA)
+    cv2.putText(panel, _printable(heading), (4, _HEADING - 8), _FONT, _TEXT_SCALE, _WHITE, 1, cv2.LINE_AA)
     return panel
 
 

@@ -11,7 +11,7 @@ from edgecal.runtime import EdgecalError
 from edgecal.runtime.formats.run import ANY_CLASS
 from edgecal.sdk.labelcheck import check_labels
 from edgecal.sdk.labelcheck.options import CheckOptions
-from edgecal.sdk.runs.joining import select_images
+from edgecal.sdk.runs.joining import join_runs, select_images
 from edgecal.sdk.runs.results import read_results
 
 AS_WRITTEN = {
@@ -107,6 +107,16 @@ def test_what_the_labels_never_judge_raises_no_question(good, check):
     is_region = good.labels.class_id == 1
     regions = relabelled(good, class_id=np.where(is_region, ANY_CLASS, good.labels.class_id), crowd=is_region)
     assert check(regions).labels.labelled.all()
+
+
+def test_a_false_alarm_that_one_scene_repeats_raises_no_question(good, check):
+    found = good.survivors
+    image = found.image[np.argmax(np.where(found.class_id == 1, found.logit, -np.inf))]
+    quiet = np.where((found.class_id == 1) & (found.image != image), -9, found.logit)
+    run = relabelled(replace(good, survivors=replace(found, logit=quiet)), good.labels.class_id != 1)
+    assert (
+        len(check(join_runs([run, *[select_images(run, np.arange(120) == image)] * 11])).image_names) == 131
+    )
 
 
 def test_wrong_answers_are_refused(good, check):
