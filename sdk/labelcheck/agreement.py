@@ -9,7 +9,9 @@ _FEWEST_JUDGED = 10
 # Labels pass if this share of the best detections is right. A fixed camera needs that way out,
 # since its parked cars agree with the labels of every other image too.
 _AMPLE_PRECISION = 0.3
-# Below that share, they must be right this many times as often as against other images' labels.
+# They also pass if this share of their objects is found: such labels are incomplete, not unrelated.
+_AMPLE_RECALL = 0.6
+# Otherwise the detections must be right this many times as often as against other images' labels.
 _TIMES_CHANCE = 3
 _SHUFFLES = 4
 
@@ -29,6 +31,8 @@ def unrelated_labels(evidence: Evidence, sizes: np.ndarray) -> Problem | None:
     best = rows[np.argsort(-evidence.logit[rows], kind="stable")[: max(objects // 2, _FEWEST_JUDGED)]]
     right = np.count_nonzero(evidence.correct[best])
     if min(objects, len(best)) < _FEWEST_JUDGED or right >= _AMPLE_PRECISION * len(best):
+        return None
+    if len(evidence.leading_pairs(evidence.on_object & evidence.same_class)) >= _AMPLE_RECALL * objects:
         return None
     by_chance = _right_by_chance(evidence, best, sizes)
     # One more allows for a count by chance that came out low in a small set.
