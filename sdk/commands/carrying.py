@@ -122,6 +122,11 @@ def carry(
     check_keywords("carry", options, CarryKeywords)
     if prompts is None and to is None:
         raise EdgecalError("Name the new prompts with --prompts, or an export that has them with --to.")
+    for name in ("class_map", *CheckKeywords.__annotations__):
+        if options.get(name) is not None and not refit:
+            raise EdgecalError(
+                f"--{name.replace('_', '-')} is about labels, which only --refit uses. Add that."
+            )
     outputs = Outputs([model, source, to, prompts, calibrator], overwrite)
     file = None if output is None else outputs.claim(output, kinds.CALIBRATOR)
     label_options = pick_options(LabelOptions, options)

@@ -91,6 +91,7 @@ def _run_of(source: PathLike | Run, model: PathLike | None, limit: int | None) -
 def render_prediction(found: Prediction) -> Iterator[Block]:
     values = ", ".join(f"{name} {value:.2f}" for name, value in found.values.items())
     yield f"From {found.frames} frames: {values}."
-    yield f"Drift: {found.drift.reason}."
-    action = "adapt" if found.adaptation.active else "leave the scores alone"
+    if found.drift.distance is not None:
+        yield f"Drift: {found.drift.reason}."
+    action = "adapt" if found.adaptation.active else "not adapt"
     yield f"A detector would {action}: {found.adaptation.reason}."

@@ -95,6 +95,7 @@ def test_what_cannot_be_carried_is_refused(calibrated, renamed, scenes, tmp_path
     sdk.export(DEMO_MODEL, tmp_path / "other.onnx", nms_iou=0.5)
     for model, options, message in [
         (calibrated, {}, "--prompts"),
+        (calibrated, {"to": renamed, "class_map": "a=b"}, "only --refit"),
         (renamed, {"to": calibrated}, "no calibrator"),
         (calibrated, {"to": renamed, "limit": 1}, "Give more frames"),
         (calibrated, {"to": tmp_path / "other.onnx"}, "more than their prompts"),
