@@ -100,7 +100,7 @@ def test_domains_keep_their_labels_true(domains):
     ap50 = {
         path.rsplit("/")[-1]: sdk.evaluate(path).data["figures"]["raw"]["ap50"]["value"]
         for path in domains
-        if "dist" in path or "clean" in path
+        if path.endswith(("distance-0.5.npz", "clean.npz"))
     }
     assert ap50["clean.npz"] > ap50["distance-0.5.npz"] > 30
 
