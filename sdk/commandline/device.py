@@ -5,7 +5,6 @@ import sys
 import click
 
 from edgecal.runtime.common import defaults
-from edgecal.runtime.errors import needs_extra
 from edgecal.sdk.commandline.common import (
     BACKEND,
     COUNT,
@@ -135,8 +134,7 @@ def check_gpu(
     as_json: bool = False,
 ) -> None:
     """Try the GPU path on MODEL or the demo's. Exits with 3 if a step did not run, 4 if one failed."""
-    with needs_extra("tools", "'check-gpu'"):
-        from edgecal.sdk.gpucheck import checking
+    from edgecal.sdk.gpucheck import checking
 
     check = checking.check_gpu(
         model,

@@ -69,6 +69,14 @@ def test_the_next_frame_goes_up_while_this_one_runs(gpu, engine, for_tensorrt):
     assert not gpu.cuda.live
 
 
+def test_a_stream_uploads_every_frame_ahead(gpu, engine, for_tensorrt):
+    frames = [frame(seed) for seed in range(14)]
+    with Detector(engine) as ours, Detector(for_tensorrt) as theirs:
+        for result, pixels in zip(ours.stream(frames), frames, strict=True):
+            assert np.array_equal(as_rows(result.detections), as_rows(theirs(pixels)))
+    assert gpu.cuda.copies.count(("across", IMAGE_BYTES)) == len(frames) and not gpu.cuda.live
+
+
 def test_staged_frames_are_never_mixed_up_however_many_wait(gpu, engine, for_tensorrt):
     backend = open_backend(engine)
     with Detector(backend, monitor=False) as detector, Detector(for_tensorrt) as plain:
