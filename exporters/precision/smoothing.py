@@ -26,8 +26,8 @@ def smoothed(body: onnx.ModelProto, frames: Sequence[Feeds]) -> onnx.ModelProto:
     run = runner(rebuild(body, outputs=list(dict.fromkeys(layer.input for layer in layers.values()))))
     peaks: dict[str, np.ndarray] = {}
     for feeds in frames:
-        for name, rows in run(feeds).items():
-            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(rows).max(axis=0))
+        for name, found in run(feeds).items():
+            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(found).max(axis=0))
     graph, replace = Builder("edgecal/smooth", opset_of(body)), {}
     for name, layer in layers.items():
         weights = layer.weights(index)
