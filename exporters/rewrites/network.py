@@ -14,11 +14,12 @@ _WINOGRAD = {"columns": winograd_convolutions, "tiles": tiled_convolutions}
 
 
 def rewrite_network(
-    body: onnx.ModelProto, identity: Identity, profile: Profile, precision: Precision
+    body: onnx.ModelProto, identity: Identity, profile: Profile, precision: Precision, winograd: bool = True
 ) -> onnx.ModelProto:
     """The source's network for uint8 frames of the identity's size, with the same outputs, still in FP32.
 
     The image must be the first input. Any others, such as live prompts, are kept.
+    Without `winograd`, convolutions stay direct, and so round as the source's do.
     """
     for_cpu = not profile.fixed_shapes
     body = rewrite_attention(body, identity.input_size, for_cpu)
@@ -31,4 +32,6 @@ def rewrite_network(
     body = take_camera_frames(body, identity, for_cpu, fold=precision != "fp16")
     body = simplify(body)
     # At a lower precision the transforms would magnify the rounding.
-    return _WINOGRAD[profile.winograd](body) if profile.winograd and precision == "fp32" else body
+    if winograd and profile.winograd and precision == "fp32":
+        return _WINOGRAD[profile.winograd](body)
+    return body

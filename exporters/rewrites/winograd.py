@@ -22,7 +22,7 @@ LEAST_WORK = 120e6
 # On a smaller map the larger weights cost more memory and time to read than they are worth.
 _FEWEST_PIXELS = 800
 # From a kernel's three rows to its values at 0, 1, -1, 2, -2 and infinity.
-KERNEL_TRANSFORM = np.array(
+_KERNEL_TRANSFORM = np.array(
     [
         [1 / 4, 0, 0],
         [-1 / 6, -1 / 6, -1 / 6],
@@ -148,7 +148,7 @@ def conv_geometry(node: onnx.NodeProto, weights: np.ndarray) -> tuple[int, int] 
 
 def _stride_1(x: Sequence[_Phase], weights: np.ndarray, bias: np.ndarray) -> list[_Phase]:
     """F(4, 3). A tile's six input rows are the last phase of the tile above, its own four, and the next."""
-    kernels = np.tensordot(_KERNEL_SCALES * KERNEL_TRANSFORM, weights, (1, 2)).astype(np.float32)
+    kernels = np.tensordot(_KERNEL_SCALES * _KERNEL_TRANSFORM, weights, (1, 2)).astype(np.float32)
     at_zero = x[3].filtered([-4 / 5, -1 / 5], pads=[1, 0, 0, 0]) + x[1]
     at_1, at_minus_1 = _lifted(-4 * x[1] + x[3], -4 * x[0] + x[2], 1, -1 / 2)
     at_2, at_minus_2 = _lifted(x[3] - x[1], x[2] - x[0], 2, -1 / 4)

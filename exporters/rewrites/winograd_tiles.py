@@ -8,23 +8,11 @@ import onnx
 
 from edgecal.exporters.graph.builder import Builder, Value
 from edgecal.exporters.graph.editing import Index, opset_of, rebuild
-from edgecal.exporters.rewrites.winograd import FEWEST_CHANNELS, KERNEL_TRANSFORM, LEAST_WORK, conv_geometry
+from edgecal.exporters.rewrites.winograd import FEWEST_CHANNELS, LEAST_WORK, conv_geometry
 
 _TILE, _WINDOW = 4, 6
-_INPUT_TRANSFORM = np.array(
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-    float,
-)
-_OUTPUT_TRANSFORM = np.array(
-    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]], float
-)
+# Where the polynomials are evaluated, besides infinity. These round far less than the usual 0, 1 and 2.
+_POINTS = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])
 
 
 def tiled_convolutions(model: onnx.ModelProto, any_size: bool = False) -> onnx.ModelProto:
@@ -66,8 +54,13 @@ def _convolved(rows: Value, places: np.ndarray, weights: np.ndarray) -> Value:
     padded = np.pad(places.astype(np.int32), 1, constant_values=places.size)
     windows = np.lib.stride_tricks.sliding_window_view(padded, (_WINDOW, _WINDOW))[::_TILE, ::_TILE]
     gathered = graph.concat([rows, np.zeros((1, inputs))]).take(windows.reshape(-1, points).T)
-    values = graph.op("MatMul", np.kron(_INPUT_TRANSFORM, _INPUT_TRANSFORM), gathered.reshape(points, -1))
-    kernels = np.kron(KERNEL_TRANSFORM, KERNEL_TRANSFORM) @ weights.transpose(2, 3, 1, 0).reshape(9, -1)
+    values = graph.op("MatMul", np.linalg.inv(_evaluation(_WINDOW)).T, gathered.reshape(points, -1))
+    kernels = _evaluation(3) @ weights.transpose(2, 3, 1, 0).reshape(9, -1)
     products = values.reshape(points, -1, inputs) @ kernels.reshape(points, inputs, outputs)
-    to_pixels = np.kron(_OUTPUT_TRANSFORM, _OUTPUT_TRANSFORM)
-    return graph.op("MatMul", to_pixels, products.reshape(points, -1)).reshape(-1, outputs)
+    return graph.op("MatMul", _evaluation(_TILE).T, products.reshape(points, -1)).reshape(-1, outputs)
+
+
+def _evaluation(side: int) -> np.ndarray:
+    """From a polynomial's `side` x `side` coefficients to its values at every pair of points."""
+    one_way = np.vstack([np.vander(_POINTS, side, increasing=True), np.eye(side)[-1]])
+    return np.kron(one_way, one_way)
