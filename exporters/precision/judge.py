@@ -71,16 +71,17 @@ class Judge:
         # The copies let the session's arena go.
         known = [{**frame.feeds, **{k: x.copy() for k, x in run(frame.feeds).items()}} for frame in frames]
         del run
-        errors = {}
-        for name, nodes in with_progress(parts.items(), "Trying each layer in INT8", len(parts)):
-            inputs = [
-                tensor_info(x, known[0][x].shape, known[0][x].dtype.type) for x in _starts(index, nodes)
-            ]
+
+        def error_alone(name: str) -> float:
+            nodes, first = parts[name], known[0]
+            inputs = [tensor_info(x, first[x].shape, first[x].dtype.type) for x in _starts(index, nodes)]
             outputs = [x for node in nodes for x in node.output if x in (SCORES, BOXES)]
             part = rebuild(self._scored, nodes=nodes, inputs=inputs, outputs=outputs)
-            run = runner(quantiser.apply(part, [name], trial=True))
-            errors[name] = sum(x.squared_error(run(feeds)) for x, feeds in zip(frames, known, strict=True))
-        return errors
+            part = quantiser.apply(part, [name], trial=True)
+            run = runner(part)
+            return sum(x.squared_error(run(feeds)) for x, feeds in zip(frames, known, strict=True))
+
+        return {x: error_alone(x) for x in with_progress(parts, "Trying each layer in INT8", len(parts))}
 
 
 def _affected(index: Index, rounded: set[str]) -> list[onnx.NodeProto]:
