@@ -160,7 +160,7 @@ def test_no_image_of_the_user_is_inside_the_model(tmp_path, for_tensorrt, calibr
         ({"classes": "a,b,c,d,e"}, "--add-padding"),
         ({"candidates": 5000}, "3840"),
         ({"input_size": (100, 100)}, "multiple of 32"),
-        ({"batch": 2}, "--frozen"),
+        ({"frame_size": (120, 160)}, "--frozen"),
         ({"frozen": True, "threshold": "f1"}, "stores"),
     ],
 )
