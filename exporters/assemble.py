@@ -54,8 +54,12 @@ def assemble(
     identity: Identity,
     options: GraphOptions,
     range_frames: Sequence[np.ndarray] = (),
+    winograd: bool = True,
 ) -> Exported:
-    """`range_frames` are the letterboxed images from which INT8 takes its ranges."""
+    """`range_frames` are the letterboxed images from which INT8 takes its ranges.
+
+    Without `winograd`, convolutions stay direct.
+    """
     profile, prompts = options.profile, _live_prompts(source, options.max_prompts)
     head = _usable_head(source, levels, identity, live=prompts is not None)
     state = (
@@ -70,7 +74,7 @@ def assemble(
         calibrates=not options.no_calibration,
         prompts=prompts,
     )
-    body, int8_ranges = _body(source, head, spec, range_frames, options.int8_tolerance)
+    body, int8_ranges = _body(source, head, spec, range_frames, options.int8_tolerance, winograd)
     graph = Builder(TAIL_NODES, opset_of(body))
     limits = Limits.declare(graph, identity.budget)
     found = (
@@ -123,6 +127,7 @@ def _body(
     spec: ModelSpec,
     range_frames: Sequence[np.ndarray],
     int8_tolerance: float | None,
+    winograd: bool,
 ) -> tuple[onnx.ModelProto, str | None]:
     """The network up to where the tail takes over, and the hash of any INT8 ranges."""
     model, feeds = source.layout.model, {}
@@ -136,7 +141,9 @@ def _body(
             # INT8 is judged by its effect on every score and box, which takes the whole head.
             outputs = list(dict.fromkeys(ends + head_inputs(head.levels, sparse=False)))
     try:
-        body = rewrite_network(rebuild(model, outputs=outputs), spec.identity, spec.profile, spec.precision)
+        body = rewrite_network(
+            rebuild(model, outputs=outputs), spec.identity, spec.profile, spec.precision, winograd
+        )
     except Exception as error:  # ONNX Runtime's errors share no other base class.
         if spec.identity.input_size == source.identity.input_size:
             raise

@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from dataclasses import replace as replace_option
 from functools import partial
@@ -111,14 +111,14 @@ def build_graph(
         source = read(replace_option(options, input_size=size))
     if size != source.identity.input_size and head is None:
         raise resize_refusal(source)
-    _check(source, head, source, options)
+    winograd = _check(source, head, source, options, winograd=options.precision in (None, "fp32"))
     if head and size != own_size:
-        _check(source, head, resized_source(source, head, size), options)
+        winograd = _check(source, head, resized_source(source, head, size), options, winograd)
     elif head and frame_size and not (options.input_size or usual_size):
-        size = _fit_to_frames(source, head, frame_size, options)
+        size, winograd = _fit_to_frames(source, head, frame_size, options, winograd)
 
     identity = replace(source.identity, input_size=size)
-    exported = assemble(source, head, identity, options.in_fp32())
+    exported = assemble(source, head, identity, options.in_fp32(), winograd=winograd)
     if options.precision not in (None, "fp32"):
         frames = _letterboxed(spread(images, RANGE_FRAMES if options.precision == "int8" else 4), identity)
         exact, exported = exported, assemble(source, head, identity, options, frames)
@@ -139,29 +139,39 @@ def _refuse_early(
         raise EdgecalError("INT8 takes its ranges from your own images. Name some with --images.")
 
 
-def _check(source: Source, head: list[Level] | None, reference: Source, options: GraphOptions) -> None:
-    """Check the FP32 graph at the reference's size."""
+def _check(
+    source: Source, head: list[Level] | None, reference: Source, options: GraphOptions, winograd: bool
+) -> bool:
+    """Check the FP32 graph at the reference's size, and say whether it passed with Winograd's convolutions.
+
+    Those round more than direct ones, which a network that magnifies rounding gets instead.
+    """
     # Made-up frames score low, so the check lowers the floor until they fill the budget.
     identity = replace(reference.identity, budget=replace(reference.identity.budget, floor=_NO_FLOOR))
-    check_exact(assemble(source, head, identity, options.in_fp32()), reference)
+    if winograd:
+        with suppress(EdgecalError):
+            check_exact(assemble(source, head, identity, options.in_fp32()), reference)
+            return True
+    check_exact(assemble(source, head, identity, options.in_fp32(), winograd=False), reference)
+    return False
 
 
 def _fit_to_frames(
-    source: Source, head: list[Level], frame_size: tuple[int, int], options: GraphOptions
-) -> tuple[int, int]:
-    """The least input that holds such a frame at the scale that the source would give it."""
+    source: Source, head: list[Level], frame_size: tuple[int, int], options: GraphOptions, winograd: bool
+) -> tuple[tuple[int, int], bool]:
+    """The least input that holds such a frame at the source's scale, and `_check`'s answer at that size."""
     assert source.layout.grid is not None
     own_size, step = source.identity.input_size, max(*source.layout.grid.strides, 32)
     at = Placement.of(frame_size[1], frame_size[0], source.identity)
     height, width = (max(math.ceil(side / step), 2) * step for side in (at.height, at.width))
     if height * width >= own_size[0] * own_size[1]:
-        return own_size
+        return own_size, winograd
     try:
-        _check(source, head, resized_source(source, head, (height, width)), options)
+        winograd = _check(source, head, resized_source(source, head, (height, width)), options, winograd)
     except EdgecalError:
         # Nobody asked for this size, and the source's own has passed the check.
-        return own_size
-    return height, width
+        return own_size, winograd
+    return (height, width), winograd
 
 
 def _files_in(*folders: PathLike | None) -> list[Path]:
