@@ -67,10 +67,12 @@ def choose_layers(
     harm = errors_alone()
     ranked = sorted(work, key=lambda name: harm[name] / work[name])
     within, beyond = 0, len(ranked)
+    # Usually only a few layers must stay in float, so the bisection starts near the end.
+    middle = beyond * 7 // 8
     while beyond - within > 1:
-        middle = (within + beyond) // 2
         if error(ranked[:middle]) <= tolerance:
             within = middle
         else:
             beyond = middle
+        middle = (within + beyond) // 2
     return ranked[:within]
