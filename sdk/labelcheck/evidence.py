@@ -103,10 +103,10 @@ class Evidence:
         return rows[np.unique(self.label[rows], return_index=True)[1]]
 
     def best_iou(self) -> np.ndarray:
-        """For each single object, with a detection of any class."""
+        """For each single object, with a detection of its class: others fit too often by luck."""
         best = np.zeros(len(self.labels))
         if len(starts := np.flatnonzero(np.diff(self.label, prepend=-1))):
-            best[self.label[starts]] = np.maximum.reduceat(self.iou, starts)
+            best[self.label[starts]] = np.maximum.reduceat(np.where(self.same_class, self.iou, 0), starts)
         return best[~self.crowd]
 
     def seen_as(self) -> tuple[np.ndarray, np.ndarray]:
