@@ -132,8 +132,9 @@ class Simulation:
 
 
 def mean_figures(simulation: Simulation, judge: Judge, counts: Sequence[int], wrong: float) -> np.ndarray:
-    """(counts, 2)."""
-    return np.mean([list(map(judge, simulation.tables(counts, seed, wrong))) for seed in SEEDS], axis=0)
+    """(counts, 3): the means over the seeds, and the standard error of the first."""
+    figures = np.array([list(map(judge, simulation.tables(counts, seed, wrong))) for seed in SEEDS])
+    return np.column_stack([figures.mean(axis=0), figures[..., 0].std(axis=0, ddof=1) / np.sqrt(len(SEEDS))])
 
 
 def quality(name: str, fit: Run, test: Run, plot: Path | None = None) -> None:
@@ -143,7 +144,12 @@ def quality(name: str, fit: Run, test: Run, plot: Path | None = None) -> None:
     curves = {wrong: mean_figures(simulation, judge, counts, wrong) for wrong in (0.0, WRONG)}
 
     def cells(figures: np.ndarray) -> list[str]:
-        return [f"{figures[0]:.2f}", f"{figures[1]:.3f}", f"{(raw[1] - figures[1]) / (raw[1] - full[1]):.0%}"]
+        error = f" ({figures[2]:.1f})" if len(figures) > 2 else ""
+        return [
+            f"{figures[0]:.2f}{error}",
+            f"{figures[1]:.3f}",
+            f"{(raw[1] - figures[1]) / (raw[1] - full[1]):.0%}",
+        ]
 
     rows = [["Raw", *cells(raw), "", "", ""]]
     rows += [[f"{n} answers", *cells(curves[0][i]), *cells(curves[WRONG][i])] for i, n in enumerate(counts)]
@@ -194,6 +200,7 @@ def new_prompts(fit: Run, test: Run, seeds: Iterable[int] = SEEDS, counts: Seque
     samples, matcher, names = Samples.of(Matcher(fit), HALF), Matcher(test), fit.info.class_names
     seeds, found = list(seeds), test.survivors
     shared, answered = np.zeros(len(found)), np.zeros((len(seeds), len(counts), len(found)))
+    exhausted = shared.copy()
     eighth = image_folds(np.arange(len(names)), 8)
     for part in range(8):
         tables = fitter(DEFAULT_METHOD)(samples[eighth[samples.class_id] != part]).tables
@@ -202,6 +209,11 @@ def new_prompts(fit: Run, test: Run, seeds: Iterable[int] = SEEDS, counts: Seque
             rows = np.flatnonzero(found.class_id == index)
             shared[rows] = calibrated_scores(tables, found, rows)
             simulation = Simulation(fit, np.arange(len(names)) == index, prior)
+            every = simulation.candidates.rows[simulation.truth[simulation.candidates.rows] != UNSURE]
+            learner = Learner(
+                simulation.starts, simulation.run.survivors, every, simulation.truth[every] == YES
+            )
+            exhausted[rows] = calibrated_scores(learner.fit().tables(simulation.run), found, rows)
             for number, seed in enumerate(seeds):
                 own = simulation.tables(counts, seed * len(names) + index)
                 answered[number][:, rows] = [calibrated_scores(x, found, rows) for x in own]
@@ -216,6 +228,7 @@ def new_prompts(fit: Run, test: Run, seeds: Iterable[int] = SEEDS, counts: Seque
     table = {"No labels: the shared curve": figures(shared)}
     for column, count in enumerate(counts):
         table[f"{count} answers"] = np.mean([figures(scores[column]) for scores in answered], axis=0)
+    table["An answer on every box"] = figures(exhausted)
     table["All labels"] = figures(calibrated_scores(from_boxes(fit), found))
     worst, best = table["No labels: the shared curve"][1], table["All labels"][1]
     rows = [

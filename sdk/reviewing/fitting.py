@@ -8,6 +8,7 @@ import numpy as np
 
 from edgecal.exporters.tail.context import GRAPH_FEATURES
 from edgecal.runtime.calibration.calibrator import AnswersUsed, Basis, Calibrator, load_calibrator
+from edgecal.runtime.calibration.promises import Thresholds
 from edgecal.runtime.calibration.tables import CROSS_CLASS_FEATURES, Tables
 from edgecal.runtime.common import defaults
 from edgecal.runtime.errors import EdgecalError
@@ -84,7 +85,7 @@ def fit_answers(
         fewer = replace(reviewed.survivors, context=context)
         return learner(general_starts(fewer, len(answers.eligible))).fit().tables(reviewed)
 
-    thresholds = {}
+    thresholds: dict[str, Thresholds] = {}
     # The best F1 and its like need recall, so they last only where most scores stay as they were.
     if kept and (boxed is not None or not covers_all(answers.eligible, run.info.class_names)):
         thresholds |= kept.calibrator.without_promises("answers have changed the scores").thresholds

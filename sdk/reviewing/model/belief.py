@@ -28,7 +28,7 @@ _SURFACE_TERMS = 10
 _TRAIT_SPREADS = np.array([0.04, 0.3, 0.4])
 
 # Rates of wrong answers, each with its prior probability.
-WRONG_RATES = ((0.003, 0.65), (0.05, 0.27), (0.15, 0.08))
+WRONG_RATES = ((0.005, 0.35), (0.05, 0.5), (0.15, 0.15))
 # Some detectors are far off, and some have a scale for each prompt: factors on the deviations of the
 # surface and of the classes' offsets, each pair with its prior probability.
 WIDTHS = (((1.0, 1.0), 0.72), ((2.5, 1.0), 0.1), ((2.0, 2.3), 0.1), ((5.0, 2.3), 0.08))
@@ -124,7 +124,7 @@ def learn(
     if boxed is not None:
         known, score = boxed.matrix(answered), sigmoid(boxed.start)
         held = (known.T * (score * (1 - score))) @ known
-    modes, log_weights = [], []
+    modes, log_weights = list[_Mode](), []
     for ((surface, offsets), width_chance), (rate, rate_chance) in product(WIDTHS, rates):
         widths = np.ones(len(held))
         widths[:_SURFACE_TERMS], widths[terms.shared.shape[1] :] = surface, offsets

@@ -10,7 +10,7 @@ from edgecal.runtime.formats.run import Run, Survivors
 from edgecal.sdk.methods.samples import image_folds
 from edgecal.sdk.reviewing.model.belief import Belief, Terms, learn
 from edgecal.sdk.reviewing.model.starts import Origin, Start, covers_all
-from edgecal.sdk.reviewing.model.surfaces import corrected_tables
+from edgecal.sdk.reviewing.model.surfaces import corrected_tables, mean_tables
 
 FOLDS = 10
 # Before any answer. Another start takes over only where the answers favour it by more than these odds.
@@ -24,6 +24,8 @@ _MOST_BOXED_ROWS = 50_000
 class Correction:
     start: Start
     belief: Belief
+    alternatives: tuple[tuple[Start, Belief, float], ...] = ()
+    """Other starts of the same origin, each with its weight beside this one's 1. Their fits are averaged."""
 
     def tables(self, run: Run) -> Tables:
         found, changeable = run.survivors, self.start.changeable
@@ -34,7 +36,9 @@ class Correction:
             own &= np.isin(
                 np.arange(len(own)), np.r_[seen, self.belief.answered, list(self.start.tables.classes)]
             )
-        return corrected_tables(self.start, self.belief, np.flatnonzero(own).tolist(), everywhere)
+        fits, classes = [(self.start, self.belief, 1.0), *self.alternatives], np.flatnonzero(own).tolist()
+        parts = [corrected_tables(start, belief, classes, everywhere) for start, belief, _ in fits]
+        return mean_tables(parts, [weight for *_, weight in fits]) if self.alternatives else parts[0]
 
 
 class Learner:
@@ -56,22 +60,31 @@ class Learner:
             self._boxed = Terms.of(starts[0], boxed[0], best)
 
     def fit(self) -> Correction:
-        best, belief = self._best(np.ones(len(self._correct), bool))
-        return Correction(self._starts[best], belief)
+        fits = self._fits(np.ones(len(self._correct), bool))
+        (start, belief, _), *others = [
+            (self._starts[index], belief, weight) for index, belief, weight in fits
+        ]
+        return Correction(start, belief, tuple(others))
 
     def held_out_scores(self, scene: np.ndarray) -> np.ndarray:
         """Each answered box's confidence, from the answers on the other folds' scenes."""
         fold, scores = image_folds(scene, FOLDS), np.zeros(len(scene))
         for number in np.unique(fold):
-            best, belief = self._best(fold != number)
-            scores[fold == number] = sigmoid(belief.logits(self._terms[best][fold == number]))
+            fits = self._fits(fold != number)
+            logits = [belief.logits(self._terms[index][fold == number]) for index, belief, _ in fits]
+            scores[fold == number] = sigmoid(
+                np.average(logits, axis=0, weights=[weight for *_, weight in fits])
+            )
         return scores
 
-    def _best(self, used: np.ndarray) -> tuple[int, Belief]:
+    def _fits(self, used: np.ndarray) -> list[tuple[int, Belief, float]]:
+        """The best start and the others of its origin, best first: each one's index, belief and weight."""
         classes = len(self._starts[0].changeable)
         beliefs = [learn(terms[used], self._correct[used], classes, self._boxed) for terms in self._terms]
-        support = [
-            b.log_evidence + np.log(_ODDS[s.origin]) for s, b in zip(self._starts, beliefs, strict=True)
+        origins = [start.origin for start in self._starts]
+        support = np.array([belief.log_evidence for belief in beliefs]) + np.log([_ODDS[x] for x in origins])
+        order = np.argsort(-support).tolist()
+        weights = np.exp(support - support.max()).tolist()
+        return [
+            (index, beliefs[index], weights[index]) for index in order if origins[index] == origins[order[0]]
         ]
-        best = int(np.argmax(support))
-        return best, beliefs[best]

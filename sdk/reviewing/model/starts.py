@@ -108,8 +108,9 @@ def general_starts(found: Survivors, classes: int) -> list[Start]:
     """For a detector whose scores are about right on average, and for one that understates them."""
     level, lift = general_start(found, classes), general.USUAL_LIFT
     x = np.array([-LOGIT_LIMIT, *lift.x, LOGIT_LIMIT])
-    lifted = Surface((1.0,), (Curve(tuple(x.tolist()), tuple((x + lift(x)).tolist())),))
-    return [level, replace(level, tables=msgspec.structs.replace(level.tables, shared=lifted))]
+    # On the same knots, so that their fits can be averaged.
+    surfaces = [Surface((1.0,), (Curve(tuple(x.tolist()), tuple(y.tolist())),)) for y in (x, x + lift(x))]
+    return [replace(level, tables=msgspec.structs.replace(level.tables, shared=own)) for own in surfaces]
 
 
 def general_start(found: Survivors, classes: int) -> Start:

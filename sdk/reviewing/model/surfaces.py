@@ -43,6 +43,26 @@ def corrected_tables(start: Start, belief: Belief, classes: Sequence[int], share
     return msgspec.structs.replace(tables, shared=shared, classes=tables.classes | surfaces, context=context)
 
 
+def mean_tables(parts: Sequence[Tables], weights: Sequence[float]) -> Tables:
+    """Of tables that differ only in the values at their knots."""
+
+    def curve(curves: Sequence[Curve]) -> Curve:
+        y = np.average([own.y for own in curves], axis=0, weights=weights)
+        return Curve(curves[0].x, tuple(y.round(7).tolist()))
+
+    def surface(surfaces: Sequence[Surface]) -> Surface:
+        return Surface(
+            surfaces[0].sizes, tuple(map(curve, zip(*(own.curves for own in surfaces), strict=True)))
+        )
+
+    return msgspec.structs.replace(
+        parts[0],
+        shared=surface([part.shared for part in parts]),
+        classes={index: surface([part.classes[index] for part in parts]) for index in parts[0].classes},
+        context={name: curve([part.context[name] for part in parts]) for name in parts[0].context},
+    )
+
+
 def _corrected(surface: Surface, start: Start, belief: Belief, class_id: int) -> Surface:
     blended, in_probability = start.tables.blended, start.tables.space == "probability"
     sizes = np.array(surface.sizes)
