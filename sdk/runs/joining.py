@@ -167,7 +167,9 @@ def _join_labels(runs: Sequence[Run], firsts: np.ndarray) -> Labels | None:
         return None
 
     def pairs(tables: Sequence[np.ndarray]) -> np.ndarray:
-        return np.vstack([x + np.array([first, 0], np.int32) for x, first in zip(tables, firsts, strict=True)])
+        return np.vstack(
+            [x + np.array([first, 0], np.int32) for x, first in zip(tables, firsts, strict=True)]
+        )
 
     uniform = all(part.checked is None and (part.labelled == parts[0].labelled).all() for part in parts)
     return Labels(
