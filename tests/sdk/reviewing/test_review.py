@@ -1,7 +1,9 @@
+import itertools
 import json
 import shutil
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import cv2
 import msgspec
@@ -14,7 +16,9 @@ from support import DEMO_MODEL, edgecal, frame, iou
 from edgecal import sdk
 from edgecal.runtime import Calibrator, Detector, EdgecalError
 from edgecal.runtime.calibration.tables import Tables
+from edgecal.runtime.frames.sources import Source, SourceFrame
 from edgecal.sdk.demo.scenes import write_scenes
+from edgecal.sdk.reviewing import footage
 from edgecal.sdk.runs.joining import select_images
 from edgecal.sdk.scoring.matching import Correctness, Matcher
 from edgecal.sdk.scoring.validation import calibrated_scores
@@ -185,6 +189,22 @@ def test_a_video_gives_each_scene_once_from_all_of_its_length(plain, tmp_path):
     result = sdk.review(plain, video, tmp_path / "a.json", 30, asked.append)
     assert result.frames == 6 and "repeats of others: 54" in result.notes[0]
     assert {int(question.image.removeprefix("site.avi#")) // 10 for question in asked} == set(range(6))
+
+
+def test_a_live_source_is_sampled_by_the_clock_and_let_go(plain, tmp_path, monkeypatch):
+    class Camera(Source):
+        live = True
+
+        def __iter__(self):
+            for index in itertools.count():
+                clock.now = index / 8
+                yield SourceFrame(index, f"door#{index}", frame(index))
+
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(footage, "time", clock)
+    sdk.review(plain, Camera("door", None), tmp_path / "a.json", 5, bool, frames=3)
+    stored = json.loads((tmp_path / "a.json").read_text())["frames"]
+    assert [item["name"] for item in stored] == ["door#0", "door#4", "door#8"]
 
 
 def test_an_object_that_stands_still_is_asked_about_once(plain, tmp_path):
