@@ -111,7 +111,7 @@ def test_a_residual_acts_after_drift_voids_guarantees_and_stops_with_a_swap(cali
 
 
 def test_a_temperature_drives_only_a_temperature_calibrator(calibrated, calibrator, run, tmp_path):
-    with pytest.raises(EdgecalError, match="tables already absorb"):
+    with pytest.raises(EdgecalError, match="this calibrator has tables"):
         adapting(calibrated, calibrator, tmp_path, predicts="temperature", tables=None)
     plain = sdk.fit(run, method="temperature").calibrator
     detector = watch(
