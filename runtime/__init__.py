@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from edgecal.runtime.formats.run import Run as Run
     from edgecal.runtime.frames.streaming import StreamResult as StreamResult
     from edgecal.runtime.inference.ensemble import Ensemble as Ensemble
-    from edgecal.runtime.integrations.ros import to_detection2d_array as to_detection2d_array
+    from edgecal.runtime.inference.ros import to_detection2d_array as to_detection2d_array
     from edgecal.runtime.prompts.encoding import encode as encode
     from edgecal.runtime.prompts.files import Prompts as Prompts
     from edgecal.runtime.server.serving import serve as serve
@@ -41,7 +41,7 @@ _MODULES = {
     "encode": "prompts.encoding",
     "inspect": "formats.inspection",
     "serve": "server.serving",
-    "to_detection2d_array": "integrations.ros",
+    "to_detection2d_array": "inference.ros",
     "verify": "engine.verification",
 }
 __all__ = list(_MODULES)

@@ -4,7 +4,7 @@ import numpy as np
 from support import frame
 
 from edgecal.runtime import Detector
-from edgecal.runtime.integrations.ros import to_detection2d_array
+from edgecal.runtime.inference.ros import to_detection2d_array
 
 # vision_msgs 4, as `ros2 interface show` prints it, less the fields that keep their defaults.
 HEADER = {"stamp": {"sec": int, "nanosec": int}, "frame_id": str}
