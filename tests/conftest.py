@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from edgecal.runtime import Run
 from edgecal.sdk.demo.scenes import write_scenes
 
 os.environ["EDGECAL_CACHE"] = "off"
+# A background job starts with Ctrl-C ignored, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
