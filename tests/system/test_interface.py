@@ -5,6 +5,7 @@ import inspect
 import subprocess
 import sys
 from dataclasses import fields
+from typing import get_args
 
 import click
 import pytest
@@ -19,6 +20,15 @@ from edgecal.sdk.labelcheck.options import CheckKeywords, CheckOptions
 
 PUBLIC = {name: getattr(package, name) for package in (runtime, sdk) for name in package.__all__}
 CALLS = {name: value for name, value in PUBLIC.items() if inspect.isfunction(value)}
+
+
+def keywords_of(annotation):
+    """The TypedDict inside `Unpack[...]`, which is text where its module is imported lazily."""
+    if not isinstance(annotation, str):
+        return get_args(annotation)[0]
+    name = annotation.removeprefix("Unpack[").removesuffix("]")
+    modules = (module for key, module in list(sys.modules.items()) if key.startswith("edgecal."))
+    return next(vars(module)[name] for module in modules if name in vars(module))
 
 
 def commands(group=cli.edgecal):
@@ -63,10 +73,7 @@ def test_every_option_of_a_command_reaches_a_parameter(command):
     passed_on = {x.name for x in command.params} - set(named)
     if passed_on:
         (rest,) = (x for x in named.values() if x.kind is x.VAR_KEYWORD)
-        name = rest.annotation.removeprefix("Unpack[").removesuffix("]")
-        modules = (module for key, module in list(sys.modules.items()) if key.startswith("edgecal."))
-        keywords = next(vars(module)[name] for module in modules if name in vars(module))
-        assert passed_on <= set(keywords.__annotations__)
+        assert passed_on <= set(keywords_of(rest.annotation).__annotations__)
     assert command.help
 
 

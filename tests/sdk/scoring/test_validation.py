@@ -8,6 +8,7 @@ from edgecal import sdk
 from edgecal.runtime.calibration.tables import sigmoid
 from edgecal.sdk.commands.fitting import FitOptions, fit_run
 from edgecal.sdk.methods import RAW
+from edgecal.sdk.methods.samples import Samples
 from edgecal.sdk.runs.joining import select_images
 from edgecal.sdk.scoring import validation
 from edgecal.sdk.scoring.comparison import Comparison
@@ -25,7 +26,9 @@ def test_no_label_reaches_the_scores_of_its_own_fold(monkeypatch, very_large):
     if very_large:
         monkeypatch.setattr(validation, "_ONE_FOLD_FROM", 0)
     run = random_run(0, 150)
-    every_fold = validation.image_folds(Matcher(run).scenes, validation.FOLDS)
+    # Without crowds every detection counts, so that spoiling labels moves no image to another fold.
+    run = replace(run, labels=replace(run.labels, crowd=np.zeros_like(run.labels.crowd)))
+    every_fold = validation._folds(Matcher(run), Samples.of(Matcher(run), HALF))
     scored_fold = CrossValidation(Matcher(run), HALF).fold
 
     def held_out(spoilt_fold):
