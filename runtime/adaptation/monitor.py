@@ -58,7 +58,8 @@ class Monitor:
     def see(self, frame: Letterboxed, outputs: Mapping[str, np.ndarray], source: str | None = None) -> bool:
         """Take in one frame. True if `adaptation` has just changed."""
         is_new_source = source not in self._sources
-        state = self._sources[source] = self._sources.pop(source, None) or _SourceState()
+        state = _SourceState() if is_new_source else self._sources.pop(source)
+        self._sources[source] = state
         if len(self._sources) > MOST_SOURCES:
             del self._sources[next(iter(self._sources))]
         was_added = state.wants_next_frame() and self._sample(frame, outputs, state.window)

@@ -114,7 +114,8 @@ def detect(
             refuse_with_detector(adapt=adapt, backend=backend, threads=threads)
             detector: Detector | Ensemble = model
         else:
-            detector = stack.enter_context(_open(model, adapt, backend, threads))
+            detector = _open(model, adapt, backend, threads)
+            stack.callback(detector.close)
         outputs.protect(detector.files)
         if prompts is not None:
             _single(detector, "--prompts").set_prompts(prompts)
