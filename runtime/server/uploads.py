@@ -61,6 +61,7 @@ class Uploads:
             else:
                 file = await _whole_body(chunks)
             with file:
+                file.seek(0)
                 yield file
         finally:
             self._bytes_on_disk -= sum(spooled)

@@ -1,5 +1,6 @@
 """Live prompts on the demo's detector, whose learnt class embeddings stand in for a text encoder's."""
 
+import json
 import shutil
 
 import msgspec
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from msgspec.structs import replace
+from servers import JPEG, ask, serving
 from support import DEMO_MODEL, as_rows, assert_same, edgecal, frame
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
@@ -19,6 +21,7 @@ from edgecal.runtime.calibration.tables import Curve, Surface, Tables, logit
 from edgecal.runtime.formats import text_encoder
 from edgecal.runtime.formats.metadata import read_spec
 from edgecal.runtime.formats.spec import METADATA_KEY
+from edgecal.runtime.frames.images import decode_image
 from edgecal.runtime.prompts.files import Prompts
 from edgecal.sdk.demo.scenes import CLASS_NAMES
 
@@ -97,6 +100,21 @@ def test_new_words_give_what_a_fixed_export_of_them_gives(live, expected):
     assert_same(as_rows(found), as_rows(expected))
     detector.set_prompts(",".join(OWN))
     assert np.array_equal(as_rows(detector(frame(), 0.01)), as_rows(before))
+
+
+def test_the_server_starts_with_prompts_and_changes_them(live):
+    def found(port):
+        return ask(port, "/detect?threshold=0.01", JPEG)[1]["detections"]
+
+    def alone(names):
+        return Detector(live, prompts=names)(decode_image(JPEG, ""), 0.01).to_records()
+
+    with serving(live, "--prompts", ",".join(OTHERS)) as (port, _):
+        assert found(port) == alone(OTHERS) != alone(OWN)
+        assert ask(port, "/prompts", json.dumps(OWN), "PUT")[0] == 200
+        for refused in (json.dumps(NAMES), json.dumps("a/file.txt"), "[1]", "[]", "not JSON"):
+            assert ask(port, "/prompts", refused, "PUT")[0] == 400
+        assert found(port) == alone(OWN)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 0.02)])

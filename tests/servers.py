@@ -32,10 +32,10 @@ def serving(model, *options, **environment):
         assert "Traceback" not in server.stderr.read()
 
 
-def ask(port, route, body=None, **headers):
+def ask(port, route, body=None, method="POST", **headers):
     with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
         connection.request(
-            "GET" if body is None else "POST",
+            "GET" if body is None else method,
             route,
             body,
             {k.replace("_", "-"): v for k, v in headers.items()},
