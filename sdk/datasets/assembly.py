@@ -19,7 +19,7 @@ from edgecal.sdk.datasets.boxes import (
 from edgecal.sdk.datasets.dataset import Dataset, Id, NoLabels, first_few
 from edgecal.sdk.datasets.locate import inside, path_parts
 from edgecal.sdk.datasets.reading import Entry, Listing, Reading
-from edgecal.sdk.datasets.splits import folder_names, matching_names
+from edgecal.sdk.datasets.splits import folder_names, innermost_split, matching_names, stem_names
 from edgecal.sdk.runs.joining import select_labels
 
 _LARGEST_NUMBER = 1e9
@@ -49,7 +49,9 @@ def assemble(listing: Listing, reading: Reading, find_images: bool) -> Dataset:
     entries, sizes = [entries[number] for number in np.flatnonzero(kept)], sizes[kept]
     paths = [entry.path for entry in entries if entry.path] if opens_images else []
     labels, sizes = _in_pixels(select_labels(labels, kept), sizes, paths, in_shares)
-    if find_images and not reading.split:
+    # Beside one split's images, the other splits' are to be expected.
+    is_one_split = reading.split or (listing.has_ids and innermost_split(stem_names(Path(listing.name).name)))
+    if find_images and not is_one_split:
         reading.pass_over("images that the labels do not mention", _unmentioned(paths, reading))
     by_name = {entry.name: entry for entry in entries}
     return Dataset(

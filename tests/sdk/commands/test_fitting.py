@@ -1,5 +1,6 @@
 import json
 
+import cv2
 import numpy as np
 import pytest
 from support import DEMO_MODEL, as_rows, frame, pycocotools_figures, random_run, write_coco
@@ -75,6 +76,19 @@ def test_f1_thresholds_are_the_best_there_are():
             for x in (threshold, *scores[own])
         ]
         assert f1[0] == pytest.approx(max(f1))
+
+
+def test_calibrate_fits_the_input_to_frames_of_one_shape_and_says_so(tmp_path):
+    labels = json.loads(write_scenes(tmp_path / "labels.json", range(60)).read_text())
+    for image in labels["images"]:
+        path = str(tmp_path / "images" / image["file_name"])
+        right, below = 720 - image["width"], 405 - image["height"]
+        cv2.imwrite(path, cv2.copyMakeBorder(cv2.imread(path), 0, below, 0, right, cv2.BORDER_REPLICATE))
+        image |= {"width": 720, "height": 405}
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    done = sdk.calibrate(DEMO_MODEL, tmp_path / "labels.json", tmp_path / "wide.onnx")
+    assert done.model.identity.input_size == (160, 256)
+    assert any("160x256" in note and "--input-size 256x256" in note for note in done.notes)
 
 
 def test_test_time_augmentation(tmp_path, scenes):

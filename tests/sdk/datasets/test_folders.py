@@ -25,6 +25,7 @@ from edgecal import sdk
 from edgecal.runtime import EdgecalError
 from edgecal.sdk.datasets import open_frames
 from edgecal.sdk.datasets.options import LabelOptions
+from edgecal.sdk.demo.scenes import write_scenes
 
 
 def each(pattern, content, train="train", val="val"):
@@ -167,6 +168,12 @@ def test_what_is_passed_over_is_counted_and_named(tmp_path, suffix, content):
     )
     assert stems(data) == "a"
     assert "missing (1): gone." in data.notes[0] and "do not mention (1): bare.jpg" in data.notes[1]
+
+
+@pytest.mark.parametrize(("name", "notes"), [("labels", 1), ("instances_val2017", 0)])
+def test_another_splits_images_are_not_worth_a_note(tmp_path, name, notes):
+    write_scenes(tmp_path / "other.json", range(2))
+    assert len(sdk.read_dataset(write_scenes(tmp_path / f"{name}.json", range(2, 4))).notes) == notes
 
 
 def test_yolo_names_what_has_no_partner(tmp_path):
