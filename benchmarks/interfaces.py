@@ -1,4 +1,4 @@
-"""What each way of calling edgecal costs: start-up, calibration, monitoring, files and the server."""
+"""What each way of calling edgecal costs: calibration, monitoring, files and the server."""
 
 import json
 import subprocess
@@ -19,13 +19,6 @@ from edgecal.runtime.diagnostics.timing import interleaved
 from edgecal.runtime.frames.sources import open_source
 
 EDGECAL = [sys.executable, "-m", "edgecal.cli"]
-FIRST_RESULT = {
-    "Ultralytics": "from ultralytics import YOLO; YOLO(model, task='detect').predict(cv2.imread(image))",
-    "edgecal": "from edgecal.runtime import Detector; Detector(model)(cv2.imread(image))",
-}
-PEAK = (
-    "import re, time; print(time.time(), re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
-)
 ROUNDS = 7
 
 
@@ -35,31 +28,9 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def start_up(source: Path, model: Path, image: Path) -> None:
-    def once(name: str, file: Path) -> tuple[float, float]:
-        program = f"import cv2; model, image = {str(file)!r}, {str(image)!r}; {FIRST_RESULT[name]}; {PEAK}"
-        start = time.time()
-        done, memory = subprocess.check_output([sys.executable, "-c", program], text=True).split()[-2:]
-        return float(done) - start, int(memory) / 1024
-
-    theirs, ours = np.median(
-        [[once("Ultralytics", source), once("edgecal", model)] for _ in range(ROUNDS)], axis=0
-    )
-    rows = [
-        [
-            "Process start to first result",
-            f"{theirs[0]:.2f} s",
-            f"{ours[0]:.2f} s",
-            f"1/{theirs[0] / ours[0]:.1f}",
-        ],
-        ["Peak memory", f"{theirs[1]:.0f} MiB", f"{ours[1]:.0f} MiB", f"1/{theirs[1] / ours[1]:.1f}"],
-    ]
-    helps = [seconds(lambda: subprocess.check_output([*EDGECAL, "--help"])) for _ in range(ROUNDS)]
-    print_table(
-        "Start-up",
-        ["", "Ultralytics", "edgecal", "Ratio"],
-        [*rows, ["`--help`", "", f"{np.median(helps):.2f} s", ""]],
-    )
+def help_time() -> None:
+    times = [seconds(lambda: subprocess.check_output([*EDGECAL, "--help"])) for _ in range(ROUNDS)]
+    print_table("The command line", ["", "Seconds"], [["`edgecal --help`", f"{np.median(times):.2f}"]])
 
 
 def overheads(model: Path, baseline: Path, frames: list[np.ndarray]) -> None:
@@ -159,14 +130,14 @@ def server(model: Path, paths: list[Path]) -> None:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--parts", default="start-up,overheads,files,server")
+    parser.add_argument("--parts", default="help,overheads,files,server")
     options = parser.parse_args()
     source, model = options.data / "models/world_n_coco80.onnx", calibrated(options.data, options.work)
     images = list(sdk.read_dataset(options.data / "coco/test.json").image_paths)
     baseline = options.work / "baseline.onnx"
     sdk.export(source, baseline, no_calibration=True)
     parts = {
-        "start-up": lambda: start_up(source, model, images[0]),
+        "help": help_time,
         "overheads": lambda: overheads(model, baseline, [cv2.imread(str(path)) for path in images]),
         "files": lambda: files(model, images[:100], options.work),
         "server": lambda: server(model, images[:150]),

@@ -1,4 +1,4 @@
-"""Time and peak memory of the desktop commands, at the usual size and far beyond it."""
+"""Time and peak memory of the desktop commands, at the usual size and at ten times that."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ from common import arguments, calibrated, print_machine, print_table
 from edgecal.runtime import Run
 from edgecal.sdk.runs.joining import join_runs
 
-COPIES = 40
+COPIES = 10
 # Each command reports its own peak, since a child's `ru_maxrss` starts from its parent's size.
 PROGRAM = """
 from edgecal.cli import main
@@ -73,7 +73,7 @@ if __name__ == "__main__":
     columns = []
     for results, labels in [
         (folder / "fit_detections.json", folder / "fit.json"),
-        *(enlarged(folder, work, n) for n in (10, COPIES)),
+        enlarged(folder, work, COPIES),
     ]:
         given, calibrator = ["--detections", results, "--labels", labels], work / "scale.json"
         commands = {
@@ -84,7 +84,7 @@ if __name__ == "__main__":
         columns.append([measured(*command) for command in commands.values()])
     print_table(
         "On results files",
-        ["Detections", "252,048", "2.5 million", "10 million"],
+        ["Detections", "252,048", "2.5 million"],
         list(zip(commands, *columns, strict=True)),
     )
 
@@ -111,12 +111,5 @@ if __name__ == "__main__":
     ]
     print_table(f"On runs ({len(run.logits):,} logits in the first)", ["Images", "453", "4,530"], rows)
     sources = [data / f"models/{name}.onnx" for name in ("world_n_coco80", "world_n_1203")]
-    variants = {
-        "export": [],
-        "export --precision int8": ["--precision", "int8", "--images", data / "coco/fit.json"],
-    }
-    rows = [
-        [title, *(measured("export", x, "-o", work / "scale.onnx", *flags) for x in sources)]
-        for title, flags in variants.items()
-    ]
+    rows = [["export", *(measured("export", x, "-o", work / "scale.onnx") for x in sources)]]
     print_table("On the stand-in", ["Classes", "80", "1,203"], rows)

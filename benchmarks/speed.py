@@ -16,7 +16,7 @@ import numpy as np
 import peers
 from common import arguments, calibrated, print_machine, print_table
 from contenders import Contender, Edgecal, Race, Transformers, Ultralytics, openvino_default_precision
-from interfaces import EDGECAL, FIRST_RESULT, PEAK
+from interfaces import EDGECAL
 
 from edgecal import sdk
 from edgecal.runtime import Calibrator
@@ -30,6 +30,13 @@ FASTER = [("openvino", "fp16"), ("openvino", "int8")]
 # Ranges decide no speed, so the peer's INT8 of random weights is spared the usual 300 images.
 RANDOM_RANGE_IMAGES = 8
 START_UP_ROUNDS = 3
+FIRST_RESULT = {
+    "Ultralytics": "from ultralytics import YOLO; YOLO(model, task='detect').predict(cv2.imread(image))",
+    "edgecal": "from edgecal.runtime import Detector; Detector(model)(cv2.imread(image))",
+}
+PEAK = (
+    "import re, time; print(time.time(), re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+)
 
 
 @dataclass(frozen=True)
