@@ -27,6 +27,9 @@ MAX_PIXELS = 150_000_000
 # AVIF is last, since a Pillow that lacks it raises on reaching its name.
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
 _EXIF_ORIENTATION = 0x0112
+# How cv2.flip undoes each orientation, once those from 5 on are transposed.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+_TRANSPOSED = (5, 6, 7, 8)
 _TIFF_BITS, _TIFF_STRIP_ROWS, _TIFF_TILE_ROWS = 258, 278, 323
 _REDUCTIONS = (
     (8, cv2.IMREAD_REDUCED_COLOR_8),
@@ -82,7 +85,7 @@ def decode_image(data: bytes, name: str, enough: int | None = None, max_pixels: 
         fitting = (flag for factor, flag in _REDUCTIONS if max(width, height) >= factor * enough)
         flag = next(fitting, flag) if min(width, height) >= _REDUCTIONS[0][0] else flag
     # Not every OpenCV is built with AVIF.
-    pixels = _by_pillow(data) if header.format == "AVIF" else _by_opencv(data, flag)
+    pixels = _by_pillow(data) if header.format == "AVIF" else _by_opencv(data, flag, header)
     if pixels is None:
         raise UnreadableImage(f"The image {name} is corrupt or cut short. Replace or remove it.")
     size = (pixels.shape[1], pixels.shape[0]) if flag == cv2.IMREAD_COLOR else header.size
@@ -100,11 +103,20 @@ def load_picture(frame: Frame, enough: int | None = None) -> Picture:
     return Picture(pixels, (pixels.shape[1], pixels.shape[0]))
 
 
-def _by_opencv(data: bytes, flag: int) -> np.ndarray | None:
+def _by_opencv(data: bytes, flag: int, header: Header) -> np.ndarray | None:
+    # Which formats OpenCV turns upright depends on its version. A TIFF it always does, whatever the flag.
+    flag |= cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
     try:
-        return cv2.imdecode(np.frombuffer(data, np.uint8), flag | cv2.IMREAD_ANYDEPTH)
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flag)
     except cv2.error:
         return None
+    if pixels is None or header.format == "TIFF":
+        return pixels
+    if header.orientation in _TRANSPOSED:
+        pixels = cv2.transpose(pixels)
+    if header.orientation in _FLIPS:
+        cv2.flip(pixels, _FLIPS[header.orientation], dst=pixels)
+    return pixels
 
 
 def _by_pillow(data: bytes) -> np.ndarray | None:
@@ -130,7 +142,7 @@ def _header(file: Path | IO[bytes], name: str, max_pixels: int) -> Header:
                     raise too_large
                 # The base class reads only the header; PNG's own method would decode the pixels.
                 orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1)
-                size = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+                size = (height, width) if orientation in _TRANSPOSED else (width, height)
                 kind = "JPEG" if image.format == "MPO" else str(image.format)
                 return Header(size, orientation, kind, width * height * _bytes_per_pixel(image, kind))
     except Image.DecompressionBombError as error:

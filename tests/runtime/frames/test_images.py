@@ -44,11 +44,16 @@ def test_values_of_no_known_range_are_refused(values):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_a_rotated_file_comes_out_upright(kind):
     upright = cv2.GaussianBlur(frame()[:120, :200], (0, 0), 2)
-    exif, file = Image.Exif(), io.BytesIO()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(upright)[..., ::-1]).save(file, kind, exif=exif)
-    picture = decode_image(file.getvalue(), "")
-    assert picture.size == (200, 120) and cv2.absdiff(picture.pixels, upright).mean() < 5
+    turned = np.rot90(upright)
+    mirrored, upside_down = np.fliplr(upright), np.flipud(upright)
+    as_stored = [upright, mirrored, np.rot90(upright, 2), upside_down]
+    as_stored += [np.flipud(turned), turned, np.fliplr(turned), np.rot90(upright, 3)]
+    for orientation, stored in enumerate(as_stored, 1):
+        exif, file = Image.Exif(), io.BytesIO()
+        exif[0x0112] = orientation
+        Image.fromarray(stored[..., ::-1]).save(file, kind, exif=exif)
+        picture = decode_image(file.getvalue(), "")
+        assert picture.size == (200, 120) and cv2.absdiff(picture.pixels, upright).mean() < 5
 
 
 def test_pictures_that_cannot_be_read_are_named(tmp_path, caplog):
