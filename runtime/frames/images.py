@@ -29,7 +29,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
 _EXIF_ORIENTATION = 0x0112
 # How cv2.flip undoes each orientation, once those from 5 on are transposed.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
-_TRANSPOSED = (5, 6, 7, 8)
+TURNED_ORIENTATIONS = (5, 6, 7, 8)
 _TIFF_BITS, _TIFF_STRIP_ROWS, _TIFF_TILE_ROWS = 258, 278, 323
 _REDUCTIONS = (
     (8, cv2.IMREAD_REDUCED_COLOR_8),
@@ -112,7 +112,7 @@ def _by_opencv(data: bytes, flag: int, header: Header) -> np.ndarray | None:
         return None
     if pixels is None or header.format == "TIFF":
         return pixels
-    if header.orientation in _TRANSPOSED:
+    if header.orientation in TURNED_ORIENTATIONS:
         pixels = cv2.transpose(pixels)
     if header.orientation in _FLIPS:
         cv2.flip(pixels, _FLIPS[header.orientation], dst=pixels)
@@ -142,7 +142,7 @@ def _header(file: Path | IO[bytes], name: str, max_pixels: int) -> Header:
                     raise too_large
                 # The base class reads only the header; PNG's own method would decode the pixels.
                 orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1)
-                size = (height, width) if orientation in _TRANSPOSED else (width, height)
+                size = (height, width) if orientation in TURNED_ORIENTATIONS else (width, height)
                 kind = "JPEG" if image.format == "MPO" else str(image.format)
                 return Header(size, orientation, kind, width * height * _bytes_per_pixel(image, kind))
     except Image.DecompressionBombError as error:

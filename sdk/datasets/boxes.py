@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgecal.runtime.errors import EdgecalError
-from edgecal.runtime.frames.images import Header
+from edgecal.runtime.frames.images import TURNED_ORIENTATIONS, Header
 
 Corners = tuple[float, float, float, float]
 CORNER_FORMATS = ("xyxy", "yxyx")
 # Labelling tools let boxes stick out of the frame a little.
 LARGEST_SHARE = 1.5
-_TURNED_ORIENTATIONS = (5, 6, 7, 8)
 
 
 def to_corners(numbers: np.ndarray, box_format: str) -> np.ndarray:
@@ -73,7 +72,7 @@ def upright(xyxy: np.ndarray, stated: np.ndarray, header: Header, image: object)
     """Boxes that were drawn on a resized copy, or by a tool that ignores EXIF rotation."""
     corners, size = xyxy.reshape(-1, 2, 2) / stated, np.array(header.size)
     if not _same_shape(stated, size):
-        is_turned = header.orientation in _TURNED_ORIENTATIONS and _same_shape(stated[::-1], size)
+        is_turned = header.orientation in TURNED_ORIENTATIONS and _same_shape(stated[::-1], size)
         # A box past the stated frame shows that only the size is unturned, not the boxes.
         if not is_turned or (corners > 1.02).any():
             raise EdgecalError(
